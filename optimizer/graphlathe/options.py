@@ -1,0 +1,95 @@
+"""What a user can ask of a job. The library, the CLI and the REST API share this model."""
+
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from graphlathe.catalog import NAMES
+from graphlathe.errors import InvalidOptions
+from graphlathe.profile import Profile
+
+Target = Literal["cpu", "cuda", "edge"]
+Format = Literal["pt2", "aoti", "onnx", "split", "fastest"]
+Precision = Literal["original", "bf16", "fp16", "tf32"]
+Accelerator = Literal["cuda", "onnxruntime", "example-npu", "fuser"]
+
+Name = Annotated[str, Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]+$")]
+Names = Annotated[list[Name], Field(max_length=1000)]
+Sizes = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
+
+
+class Options(BaseModel):
+    """The settings of one optimization."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    target: Target | None = Field(None, description="Default: the device of the export.")
+    format: Format = Field("pt2", description="`split` when an accelerator is described.")
+    enable: Names = Field([], description="Rules to apply even where timing shows no gain.")
+    disable: Names = Field([], description="Rules or passes to leave out.")
+    portable: bool = Field(False, description="Keep a cpu or cuda result to plain ATen.")
+    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads to tune for.")
+    shapes: dict[Name, Sizes] = Field(
+        {}, max_length=1000, description="Sizes to tune for, by the name of a dynamic input."
+    )
+    tolerance: float | None = Field(
+        None, ge=0, description="Allowed error, as a share of an output's largest magnitude."
+    )
+    tuning_seconds: float = Field(
+        30, ge=0, le=86400, description="Time budget for choosing rewrites by timing."
+    )
+    partitioner: Literal["min-cut", "greedy"] = Field("min-cut", description="The layout solver.")
+    channels_last: Names = Field(
+        [], description="Inputs, and outputs as `output0`..., to exchange channels-last, or `all`."
+    )
+    shuffle_inputs: Names = Field([], description="Inputs whose space-to-depth the caller does.")
+    strip_source: bool = Field(False, description="Leave source paths out of result and report.")
+    precision: Precision = Field("original", description="Lower precision, within `tolerance`.")
+    accelerator: Accelerator | Profile | None = Field(
+        None, description="A shipped profile's name, or a profile."
+    )
+    unsupported: Names = Field([], description="Operators or module paths that must fall back.")
+    min_partition_size: int = Field(1, ge=1, le=10**6, description="In operators.")
+    dry_run: bool = Field(False, description="Report the split without building a result.")
+
+    @field_validator("enable", "disable")
+    @classmethod
+    def _known_rules(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if name not in NAMES:
+                close = get_close_matches(name, NAMES, 1)
+                hint = f"did you mean {close[0]!r}?" if close else "see `graphlathe rules`"
+                raise ValueError(f"no rule or pass is called {name!r}; {hint}")
+        return names
+
+    @model_validator(mode="before")
+    @classmethod
+    def _splitting_implies_its_format(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or "format" in given:
+            return given
+        splits = any(given.get(key) for key in ("accelerator", "unsupported", "dry_run"))
+        return {**given, "format": "split"} if splits else given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if both := set(self.enable) & set(self.disable):
+            raise ValueError(f"{min(both)!r} is both enabled and disabled")
+        if self.format != "split" and (self.accelerator or self.unsupported or self.dry_run):
+            raise ValueError("accelerator, unsupported and dry_run go with format 'split'")
+        if self.target == "edge" and self.format in ("aoti", "fastest"):
+            raise ValueError(f"format {self.format!r} needs the device at hand: use cpu or cuda")
+        return self
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
+        """Validate, raising `InvalidOptions` with one line for each mistake."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            lines = [
+                f"{'.'.join(map(str, item['loc'])) or 'options'}: "
+                + item["msg"].removeprefix("Value error, ")
+                for item in error.errors()
+            ]
+            raise InvalidOptions("\n".join(lines)) from None

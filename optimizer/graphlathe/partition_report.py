@@ -1,0 +1,7 @@
+"""The part of a report that describes a split."""
+
+from pydantic import BaseModel
+
+
+class SplitReport(BaseModel):
+    accelerator: str

@@ -1,0 +1,157 @@
+"""The evidence that comes with a result."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from graphlathe.options import Format, Options, Target
+from graphlathe.partition_report import SplitReport
+
+
+class Traffic(BaseModel):
+    count: int = 0
+    bytes: int = 0
+
+
+class Figures(BaseModel):
+    """One program, counted at the tuned sizes."""
+
+    nodes: int
+    flops: int
+    size_bytes: int
+    transposes: Traffic = Field(description="What a channels-last backend needs.")
+    layout_copies: Traffic = Field(description="Copies into another order that PyTorch executes.")
+
+
+class Latency(BaseModel):
+    median_ms: float
+    p90_ms: float
+    samples_ms: list[float]
+
+
+class Timing(BaseModel):
+    """Paired, interleaved calls of the upload and the result."""
+
+    before: Latency
+    after: Latency
+    speedup: float = Field(description="The median of the paired ratios.")
+    interval: tuple[float, float] = Field(description="95% interval of `speedup`.")
+    verdict: Literal["faster", "no gain", "slower"]
+
+
+class Verification(BaseModel):
+    cases: int
+    sizes: list[str] = Field(description="The distinct input sizes that were checked.")
+    max_error: float = Field(description="As a share of the output's largest magnitude.")
+    bound: float = Field(description="What the output with that error was allowed.")
+    method: Literal["outputs", "regions"] = "outputs"
+
+
+class Event(BaseModel):
+    """A rewrite, or a refusal with its reason as the detail."""
+
+    rule: str
+    module: str
+    detail: str = ""
+
+
+class PassReport(BaseModel):
+    name: str
+    seconds: float = 0
+    nodes_before: int = 0
+    nodes_after: int = 0
+    rewrites: list[Event] = []
+    refusals: list[Event] = []
+    rolled_back: str | None = Field(None, description="Why the pass was left out, if it was.")
+
+
+class Transpose(BaseModel):
+    """A transpose that remains in the result."""
+
+    node: str
+    bytes: int
+    forced_by: str
+    module: str
+    source: str | None = None
+
+
+class ModuleTime(BaseModel):
+    """Time in the module's own operators, without its children's."""
+
+    module: str
+    before_ms: float
+    after_ms: float
+
+
+class GraphNode(BaseModel):
+    """An input or an operator. Weights are left out."""
+
+    name: str
+    operator: str
+    module: str = Field(description="The dotted attribute path; empty at the top level.")
+    inputs: list[str]
+    shape: str = ""
+    layout: Literal["channels-first", "channels-last", "other"] = "other"
+    transpose: bool = False
+    group: str | None = Field(None, description="Its partition or fusion group.")
+
+
+class Graphs(BaseModel):
+    before: list[GraphNode] = []
+    after: list[GraphNode] = []
+
+
+class Candidate(BaseModel):
+    """One entry in the race between runtimes."""
+
+    runtime: str
+    graph: Literal["uploaded", "optimized"]
+    settings: str = ""
+    latency: Latency | None = None
+    max_error: float | None = None
+    peak_memory_bytes: int | None = None
+    build_seconds: float | None = None
+    failure: str | None = None
+    delivered: bool = False
+
+
+class InterfaceChange(BaseModel):
+    """A requested change to how a tensor is passed. `graphlathe.interface` applies it."""
+
+    tensor: str
+    kind: Literal["channels-last", "space-to-depth"]
+    shape: list[int | str] = Field(description="The new shape; dynamic sizes by name.")
+    permutation: list[int] | None = Field(None, description="new = old.permute(permutation)")
+    block: list[int] | None = Field(None, description="Block size on each spatial axis.")
+    padding: list[tuple[int, int]] | None = Field(None, description="Zeros added first, by axis.")
+
+
+class Environment(BaseModel):
+    hardware: str = Field(description="The CPU or GPU model that was timed.")
+    threads: int
+    torch: str
+    exported_with: str | None = Field(description="The torch version that wrote the upload.")
+    graphlathe: str
+
+
+class Report(BaseModel):
+    version: int = 1
+    target: Target
+    format: Format = Field(description="What was delivered; `fastest` names its winner's format.")
+    options: Options
+    environment: Environment
+    before: Figures
+    after: Figures
+    timing: Timing | None = Field(description="None for a dry run.")
+    verification: Verification | None = Field(description="None for a dry run.")
+    passes: list[PassReport]
+    needs: list[str] = Field(description="What the result needs in order to run.")
+    notes: list[str] = []
+    interface: list[InterfaceChange] = []
+    transposes: list[Transpose] = []
+    missing_handlers: list[str] = []
+    modules: list[ModuleTime] = []
+    candidates: list[Candidate] = []
+    split: SplitReport | None = None
+    graphs: Graphs = Graphs()
+    seconds: float = 0
