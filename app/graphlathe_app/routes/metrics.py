@@ -1,0 +1,5 @@
+"""Questions about many jobs."""
+
+from fastapi import APIRouter
+
+router = APIRouter(prefix="/v1/metrics", tags=["metrics"])

@@ -1,0 +1,3 @@
+from graphlathe_cli.main import main
+
+main()

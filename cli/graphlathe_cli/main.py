@@ -1,0 +1,40 @@
+"""The `graphlathe` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import graphlathe
+from graphlathe_cli import exits, service
+from graphlathe_cli.terminal import complain
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
+app.add_typer(service.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"graphlathe {graphlathe.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print and exit."),
+    ] = False,
+) -> None:
+    """Give it a torch.export program; get back one that computes the same thing faster."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="graphlathe")
+    except graphlathe.GraphlatheError as error:
+        complain(error)
+        sys.exit(exits.exit_code(error))
+    except OSError as error:
+        complain(error)
+        sys.exit(exits.FAILED)
