@@ -1,0 +1,112 @@
+"""What the operator of the service can set, as `GRAPHLATHE_*` environment variables."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from graphlathe.limits import Limits
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from graphlathe.errors import GraphlatheError
+
+CommaList = Annotated[
+    list[str],
+    NoDecode,
+    BeforeValidator(
+        lambda given: (
+            [part.strip() for part in given.split(",") if part.strip()]
+            if isinstance(given, str)
+            else given
+        )
+    ),
+]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="GRAPHLATHE_", env_nested_delimiter="__", env_ignore_empty=True
+    )
+
+    data_dir: Path = Path("~/.local/share/graphlathe")
+    database_url: SecretStr | None = None
+    broker_url: SecretStr | None = None
+    storage_url: str | None = None
+    api_key: SecretStr | None = None
+    session_secret: SecretStr | None = None
+    metrics_token: SecretStr | None = None
+    secure_cookies: bool = False
+    log_format: Literal["json", "text"] | None = None
+
+    max_upload_size: ByteSize = ByteSize(16 * 2**30)
+    max_open_uploads: PositiveInt = 100
+    max_queued_jobs: PositiveInt = 1000
+    requests_per_second: PositiveFloat = 1000
+    limits: Limits = Limits()
+    retention_days: PositiveFloat | None = Field(None, le=36500)
+
+    job_seconds: PositiveFloat = 7200
+    job_memory: ByteSize | None = None
+    max_attempts: PositiveInt = 3
+    lease_seconds: PositiveFloat = 30
+    shutdown_seconds: float = Field(20, ge=0)
+    custom_ops: CommaList = []
+    sandbox: Literal["auto", "required", "off"] = "auto"
+    sandbox_read_paths: CommaList = []
+    lock_dir: Path = Path(tempfile.gettempdir(), "graphlathe-locks")
+
+    @classmethod
+    def load(cls, **overrides: Any) -> Self:
+        """Read the environment. An error names the variable, never its value."""
+        try:
+            return cls(**{name: value for name, value in overrides.items() if value is not None})
+        except ValidationError as error:
+            lines = [
+                (f"GRAPHLATHE_{'__'.join(map(str, item['loc'])).upper()}: " if item["loc"] else "")
+                + item["msg"].removeprefix("Value error, ")
+                for item in error.errors()
+            ]
+            raise GraphlatheError("\n".join(lines)) from None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.data_dir = self.data_dir.expanduser().resolve()
+        if self.broker_url and not self.database_url:
+            raise ValueError("GRAPHLATHE_BROKER_URL needs GRAPHLATHE_DATABASE_URL as well")
+        for name, schemes in (
+            ("database_url", ("postgresql://", "postgres://", "sqlite:///")),
+            ("broker_url", ("redis://", "rediss://")),
+            ("storage_url", ("file:///", "s3://")),
+        ):
+            url = getattr(self, name)
+            url = url.get_secret_value() if isinstance(url, SecretStr) else url
+            if url and not url.startswith(schemes):
+                raise ValueError(
+                    f"GRAPHLATHE_{name.upper()} must start with {' or '.join(schemes)}"
+                )
+        return self
+
+    @property
+    def database(self) -> str:
+        if self.database_url:
+            return self.database_url.get_secret_value()
+        return f"sqlite:///{self.data_dir / 'graphlathe.db'}"
+
+    @property
+    def storage(self) -> str:
+        return self.storage_url or (self.data_dir / "artifacts").as_uri()
+
+    def folder(self, name: str = "") -> Path:
+        """A folder under the data folder that only this user can enter, made on first use."""
+        self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self.data_dir / name).mkdir(mode=0o700, exist_ok=True)
+        return self.data_dir / name

@@ -1,0 +1,1 @@
+"""The database and the artifact store: all that the API and the workers share."""

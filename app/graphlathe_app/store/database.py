@@ -1,0 +1,65 @@
+"""Connects to Postgres or SQLite, and holds the little that differs between them."""
+
+import sqlite3
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+from uuid import uuid4
+
+from sqlalchemy import (
+    Connection,
+    Engine,
+    Row,
+    Table,
+    create_engine,
+    event,
+    func,
+    make_url,
+    select,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+
+from graphlathe_app.store.tables import Timestamp
+
+Record = Row[*tuple[Any, ...]]
+
+
+def connect(url: str) -> Engine:
+    """An engine for a plain `postgresql://` or `sqlite:///` URL."""
+    address = make_url(url)
+    pool: dict[str, Any] = {"pool_size": 10, "max_overflow": 10, "hide_parameters": True}
+    if address.get_backend_name() != "sqlite":
+        return create_engine(
+            address.set(drivername="postgresql+psycopg"),
+            pool_pre_ping=True,
+            connect_args={"connect_timeout": 5, "tcp_user_timeout": 15000},
+            **pool,
+        )
+    engine = create_engine(address, connect_args={"timeout": 30}, **pool)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        connection.execute("PRAGMA journal_mode=WAL")
+        connection.execute("PRAGMA foreign_keys=ON")
+
+    return engine
+
+
+def new_id() -> str:
+    return uuid4().hex
+
+
+def now(connection: Connection) -> datetime:
+    """The database's clock, so that leases hold between hosts whose clocks differ."""
+    if connection.dialect.name == "sqlite":
+        return datetime.now(UTC)
+    return connection.execute(select(func.clock_timestamp(type_=Timestamp))).scalar_one()
+
+
+def upsert(
+    connection: Connection, table: Table, row: Mapping[str, Any], changes: Mapping[str, Any]
+) -> None:
+    """Insert `row`, or apply `changes` to the one with its primary key. Either way it is locked."""
+    dialect: Any = sqlite if connection.dialect.name == "sqlite" else postgresql
+    insert = dialect.insert(table).values(row)
+    connection.execute(insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes))

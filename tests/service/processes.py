@@ -1,0 +1,170 @@
+"""Throwaway Postgres, Redis, S3 and Graphlathe processes, all on loopback."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+import httpx
+import psycopg
+
+from tests.support import require_program
+
+KEY = "glk_only-for-throwaway-servers"
+GRAPHLATHE = [sys.executable, "-c", "from graphlathe_cli.main import main; main()"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def until(condition, seconds=120, ignoring=()):
+    """Wait for `condition` to return something true, and return that."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(*ignoring):
+            if found := condition():
+                return found
+        time.sleep(0.05)
+    raise TimeoutError(f"still waiting after {seconds} s")
+
+
+def environment(**settings):
+    """This process's environment, with `settings` in place of any that point at a real service."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("GRAPHLATHE_", "AWS_"))}
+    return kept | {
+        name if name.isupper() else f"GRAPHLATHE_{name.upper()}": str(value)
+        for name, value in settings.items()
+    }
+
+
+class Process:
+    """A program that can be stopped, killed and started again. Its output goes to `log`."""
+
+    stop_signal = signal.SIGTERM
+
+    def __init__(self, command, log, **options):
+        self.command, self.log, self.options = [*map(str, command)], Path(log), options
+        self.process = None
+
+    def ready(self):
+        return True
+
+    def start(self):
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, **self.options)
+
+        def started():
+            assert self.process.poll() is None, self.log.read_text()
+            return self.ready()
+
+        try:
+            until(started, ignoring=(OSError, httpx.TransportError, psycopg.OperationalError))
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def stop(self):
+        self.process.send_signal(self.stop_signal)
+        try:
+            return self.process.wait(30)
+        finally:
+            self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Postgres(Process):
+    stop_signal = signal.SIGINT  # Does not wait for clients.
+
+    def __init__(self):
+        initdb, postgres = require_program("initdb"), require_program("postgres")
+        # Postgres refuses to run as root, and pytest's folders are closed to other users.
+        self.folder = Path(tempfile.mkdtemp(prefix="graphlathe-postgres-"))
+        user = {"user": "nobody"} if os.geteuid() == 0 else {}
+        if user:
+            shutil.chown(self.folder, "nobody")
+        data, self.port = self.folder / "data", free_port()
+        create = [initdb, "-D", data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync"]
+        subprocess.run(create, check=True, capture_output=True, cwd="/", **user)
+        command = [postgres, "-D", data, "-p", self.port, "-h", "127.0.0.1", "-k", "", "-F"]
+        super().__init__(command, self.folder / "log", cwd="/", **user)
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}"
+
+    def ready(self):
+        psycopg.connect(self.url).close()
+        return True
+
+    def new_database(self):
+        """The URL of an empty database."""
+        name = f"test_{uuid4().hex}"
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{self.url}/{name}"
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+
+class Redis(Process):
+    def __init__(self, folder):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        command = [require_program("redis-server"), "--bind", "127.0.0.1", "--port", self.port]
+        super().__init__([*command, "--save", "", "--dir", folder], Path(folder, "redis.log"))
+
+    def ready(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
+        return True
+
+
+class Server(Process):
+    """`graphlathe serve`. Without a `broker_url` it is the whole service."""
+
+    def __init__(self, folder, **settings):
+        self.folder, port = Path(folder), free_port()
+        self.url, self.key = f"http://127.0.0.1:{port}", KEY
+        self.data_dir = self.folder / "data"
+        defaults = {"api_key": KEY, "data_dir": self.data_dir, "lock_dir": self.folder / "locks"}
+        env = environment(**defaults | settings)
+        super().__init__([*GRAPHLATHE, "serve", "--port", port], self.folder / "serve.log", env=env)
+        self.http = httpx.Client(
+            base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120
+        )
+
+    def ready(self):
+        return self.http.get("/healthz").is_success
+
+    def run(self, *arguments):
+        """Run another command, such as `keys create`, with this server's settings."""
+        return subprocess.run(
+            [*GRAPHLATHE, *arguments], capture_output=True, text=True, **self.options
+        )
+
+
+class Worker(Process):
+    """`graphlathe worker`, with a data folder of its own."""
+
+    def __init__(self, folder, *arguments, **settings):
+        folder = Path(folder)
+        env = environment(**{"data_dir": folder / "data", "lock_dir": folder / "locks"} | settings)
+        super().__init__([*GRAPHLATHE, "worker", *arguments], folder / "worker.log", env=env)
