@@ -1,0 +1,1 @@
+"""Reports for people: the tables, charts and pages that the terminal and the dashboard share."""

@@ -1,0 +1,164 @@
+"""A report as tables of text, so that the terminal and the pages say the same thing."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from graphlathe.display import units
+from graphlathe.report import Candidate, Event, Report
+
+Kind = Literal["text", "code", "number"]
+
+
+@dataclass
+class Row:
+    cells: list[str]
+    bar: float | None = None  # A length to draw beside the cells, in any unit.
+    emphasized: bool = False
+
+
+@dataclass
+class Table:
+    title: str
+    columns: dict[str, Kind]
+    rows: list[Row] = field(default_factory=list)
+    caption: str = ""
+
+
+@dataclass
+class Measure:
+    """One figure of the upload and of the result. Less is better."""
+
+    name: str
+    before: float
+    after: float
+    spell: Callable[[float | None], str]
+    detail: tuple[str, str] = ("", "")
+    meaning: str = ""
+    noise: bool = False  # The difference is within the measurement's noise.
+
+    @property
+    def change(self) -> str:
+        return "noise" if self.noise else units.change(self.before, self.after)
+
+    @property
+    def tone(self) -> str:
+        if self.noise or abs(self.after - self.before) <= 0.01 * self.before:
+            return "neutral"
+        return "good" if self.after < self.before else "bad"
+
+
+def measures(report: Report) -> list[Measure]:
+    before, after, found = report.before, report.after, []
+    if timing := report.timing:
+        first, second = (units.milliseconds(side.p90_ms) for side in (timing.before, timing.after))
+        found.append(
+            Measure(
+                "Latency",
+                timing.before.median_ms,
+                timing.after.median_ms,
+                units.milliseconds,
+                (f"p90 {first}", f"p90 {second}"),
+                "The median of interleaved calls.",
+                noise=timing.verdict == "no gain",
+            )
+        )
+    for name, old, new, meaning in (
+        ("Transposes", before.transposes, after.transposes, "What a channels-last backend needs."),
+        ("Layout copies", before.layout_copies, after.layout_copies, "What PyTorch executes."),
+    ):
+        detail = (units.size(old.bytes), units.size(new.bytes))
+        found.append(Measure(name, old.count, new.count, units.count, detail, meaning))
+    return [
+        *found,
+        Measure("Nodes", before.nodes, after.nodes, units.count),
+        Measure("FLOPs", before.flops, after.flops, units.flops),
+        Measure("Size", before.size_bytes, after.size_bytes, units.size),
+    ]
+
+
+def rule_counts(events: list[Event]) -> str:
+    counts = Counter(event.rule for event in events).most_common()
+    return ", ".join(f"{rule} {units.TIMES}{number}" for rule, number in counts)
+
+
+def passes(report: Report) -> Table:
+    table = Table("Passes", {"Pass": "code", "Nodes": "number", "Time": "number", "Rules": "text"})
+    for done in report.passes:
+        if done.rewrites or done.rolled_back:
+            nodes = f"{done.nodes_before:,} → {done.nodes_after:,}"
+            effect = rule_counts(done.rewrites)
+            effect = f"left out: {done.rolled_back}" if done.rolled_back else effect
+            table.rows.append(Row([done.name, nodes, units.seconds(done.seconds), effect]))
+    return table
+
+
+def transposes(report: Report) -> Table:
+    columns: dict[str, Kind] = {
+        "Module": "code",
+        "Forced by": "code",
+        "Source": "code",
+        "Bytes": "number",
+    }
+    rows = [
+        Row(
+            [units.module(left.module), left.forced_by, left.source or "", units.size(left.bytes)],
+            bar=left.bytes,
+        )
+        for left in sorted(report.transposes, key=lambda left: -left.bytes)
+    ]
+    caption = "Largest first, each with the operator that forced it."
+    return Table("Remaining transposes", columns, rows, caption)
+
+
+def _candidate_row(entry: Candidate) -> Row:
+    median = entry.latency.median_ms if entry.latency else None
+    outcome = "delivered" if entry.delivered else entry.failure or ""
+    cells = [
+        entry.runtime,
+        entry.graph,
+        "; ".join(filter(None, [outcome, entry.settings])),
+        units.error(entry.max_error),
+        units.size(entry.peak_memory_bytes),
+        units.seconds(entry.build_seconds),
+        units.milliseconds(median),
+    ]
+    return Row(cells, bar=median, emphasized=entry.delivered)
+
+
+def candidates(report: Report) -> Table:
+    columns: dict[str, Kind] = {"Runtime": "code", "Graph": "text", "Notes": "text"}
+    columns |= dict.fromkeys(["Error", "Memory", "Build", "Latency"], "number")
+    rows = sorted(map(_candidate_row, report.candidates), key=lambda row: row.bar or float("inf"))
+    caption = (
+        "Fastest first. Set a runtime's two graphs side by side to see what the rewrites gave."
+    )
+    return Table("The race", columns, rows, caption)
+
+
+def interface(report: Report) -> Table:
+    columns: dict[str, Kind] = {"Tensor": "code", "Now": "text", "Shape": "code", "Recipe": "code"}
+    rows = []
+    for item in report.interface:
+        steps = {"pad": item.padding, "block": item.block, "permute": item.permutation}
+        recipe = ", ".join(f"{step} {value}" for step, value in steps.items() if value)
+        rows.append(Row([item.tensor, item.kind, units.TIMES.join(map(str, item.shape)), recipe]))
+    return Table(
+        "Changed interface", columns, rows, "Callers must pass and read these differently."
+    )
+
+
+def remarks(report: Report) -> list[str]:
+    """What the user should know before relying on the result."""
+    found = list(report.notes)
+    if report.missing_handlers:
+        found.append(f"No layout handler for {', '.join(report.missing_handlers)}.")
+    return found
+
+
+def usage(report: Report, path: str) -> str:
+    """Python that loads the result saved at `path`."""
+    if report.format == "pt2":
+        return f"import torch\n\nmodel = torch.export.load({path!r}).module()"
+    return f"import graphlathe\n\nmodel = graphlathe.load({path!r})"
