@@ -1,0 +1,129 @@
+"""Read inputs that `torch.save` wrote: tensors, scalars and plain containers, nothing else."""
+
+import io
+import os
+import pickle
+import re
+import warnings
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from graphlathe.archive import grammar
+from graphlathe.archive.container import ZIP_ERRORS, ZIP_MAGIC
+from graphlathe.errors import InvalidOptions, InvalidProgram
+from graphlathe.limits import Limits
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+_MAX_VALUES = 1_000_000
+
+
+def read_samples(data: bytearray, limits: Limits, location: Any) -> Call:
+    """The sample inputs inside an archive."""
+    try:
+        samples = _load(io.BytesIO(data), limits, location)
+        if not _is_call(samples):
+            raise ValueError("they are not (args, kwargs)")
+    except ValueError as error:
+        raise InvalidProgram(
+            f"The program's sample inputs cannot be loaded: {error}. Export with tensors in "
+            "tuples, lists and dicts, or set `program.example_inputs = None` before saving."
+        ) from error
+    return tuple(samples[0]), dict(samples[1])
+
+
+def load_inputs(path: str | os.PathLike[str], limits: Limits | None = None) -> list[Call]:
+    """Users' verification inputs, on the CPU.
+
+    The file holds a tensor, a tuple of arguments, a dict of keyword arguments or
+    `(args, kwargs)`, or a list of those.
+    """
+    try:
+        with Path(path).open("rb") as file:
+            saved = _load(file, limits or Limits(), "cpu")
+        if isinstance(saved, list) and not saved:
+            raise ValueError("the list is empty")
+        return [_as_call(item) for item in (saved if isinstance(saved, list) else [saved])]
+    except (OSError, ValueError) as error:
+        raise InvalidOptions(
+            f"Cannot read the inputs file: {getattr(error, 'strerror', error)}. "
+            'Save inputs with torch.save([(args, kwargs), ...], "inputs.pt").'
+        ) from error
+
+
+def _is_call(value: Any) -> bool:
+    match value:
+        case (tuple() | list(), dict()):
+            return True
+    return False
+
+
+def _as_call(value: Any) -> Call:
+    if isinstance(value, torch.Tensor):
+        return (value,), {}
+    if isinstance(value, dict):
+        return (), dict(value)
+    if _is_call(value):
+        return tuple(value[0]), dict(value[1])
+    if isinstance(value, tuple | list):
+        return tuple(value), {}
+    raise ValueError(f"it holds a bare {type(value).__name__}")
+
+
+def _load(file: IO[bytes], limits: Limits, location: Any) -> Any:
+    """Raises `ValueError` with the reason."""
+    if file.read(4) != ZIP_MAGIC:
+        raise ValueError("the data was not written by torch.save")
+    try:
+        with zipfile.ZipFile(file) as archive:
+            entries = archive.infolist()
+    except ZIP_ERRORS as error:
+        raise ValueError("the data is truncated or damaged") from error
+    limits.check("expanded_bytes", sum(entry.file_size for entry in entries))
+    if any(entry.filename.endswith("constants.pkl") for entry in entries):
+        raise ValueError("the data is a TorchScript file")
+    file.seek(0)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = torch.load(file, map_location=location, weights_only=True)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S{1,200})", str(error))
+        what = f"a {named[1]}" if named else "an object"
+        raise ValueError(f"the data holds {what}, which only unsafe unpickling reads") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # torch raises many kinds for damaged bytes
+        raise ValueError(f"the data is damaged ({str(error)[:200]})") from error
+    _check_plain(value, limits)
+    return value
+
+
+def _check_plain(root: Any, limits: Limits) -> None:
+    pending = [(root, 0)]
+    # A pickle can name one list many times, so its size does not bound the walk.
+    for _ in range(_MAX_VALUES):
+        if not pending:
+            return
+        value, depth = pending.pop()
+        limits.check("nesting", depth)
+        kind = type(value)
+        if kind in (torch.Tensor, torch.nn.Parameter, OrderedDict):
+            vars(value).clear()  # a pickle can set attributes, and so hide methods
+        if kind in (torch.Tensor, torch.nn.Parameter):
+            if value.layout != torch.strided or value.is_meta or value.is_nested:
+                raise ValueError("the data holds a sparse, nested or meta tensor")
+            limits.check("tensor_bytes", value.numel() * value.element_size())
+        elif kind in (dict, OrderedDict):
+            pending += [(item, depth + 1) for pair in value.items() for item in pair]
+            if any(type(key) not in (str, int, bool) for key in value):
+                raise ValueError("the data has keys that are not strings or integers")
+        elif kind in (tuple, list, torch.Size):
+            pending += [(item, depth + 1) for item in value]
+        elif kind is str:
+            grammar.plain(value)
+        elif kind not in (int, float, bool, type(None)):
+            raise ValueError(f"the data holds a {kind.__name__}")
+    raise ValueError(f"the data holds more than {_MAX_VALUES:,} values")

@@ -1,0 +1,80 @@
+"""Replace a result in one step, so that a failure never costs the earlier one."""
+
+import ctypes
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from graphlathe.errors import InvalidOptions
+
+MANIFEST = "manifest.json"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether Graphlathe wrote this folder. Other tools write a manifest.json too."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(manifest, dict) and "graphlathe" in manifest
+
+
+def check_replaceable(path: str | os.PathLike[str]) -> None:
+    """Raise `InvalidOptions` if writing to `path` would destroy something that is no result."""
+    path = Path(path)
+    if path.is_dir():
+        if any(path.iterdir()) and not is_bundle(path):
+            raise InvalidOptions(
+                f"{path} is a folder that holds other files, not an earlier Graphlathe bundle. "
+                "Choose a new name for the output."
+            )
+    elif path.exists() and not path.is_file():
+        raise InvalidOptions(f"{path} is not a regular file. Choose a new name for the output.")
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a path that does not exist yet. The file or folder made there replaces `path`."""
+    check_replaceable(path)
+    final = Path(path).resolve()  # a symbolic link keeps pointing at the result
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=".graphlathe-", dir=final.parent))
+    except OSError as error:
+        raise InvalidOptions(f"Cannot write to {final.parent}: {error.strerror}.") from error
+    try:
+        new = staging / final.name
+        yield new
+        check_replaceable(final)
+        _flush(new)
+        if final.exists() and (final.is_dir() or new.is_dir()):
+            _swap(new, final)
+        else:
+            new.replace(final)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    """Without this, a power cut could leave the new name on unwritten data."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+
+
+def _swap(new: Path, final: Path) -> None:
+    """A plain rename cannot replace a folder. Linux can exchange two names in one step."""
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange and not exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(final), _RENAME_EXCHANGE):
+        return
+    earlier = final.rename(new.with_name("earlier" if new.name != "earlier" else "old"))
+    try:
+        new.rename(final)
+    except BaseException:
+        earlier.rename(final)
+        raise
