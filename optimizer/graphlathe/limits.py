@@ -10,13 +10,15 @@ GIB = 2**30
 class Limits(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    expanded_bytes: int = Field(32 * GIB, ge=1, description="bytes in the unpacked archive")
-    entries: int = Field(100_000, ge=1, description="files in the archive")
-    graph_bytes: int = Field(GIB // 4, ge=1, description="bytes of JSON that describe the graph")
-    nodes: int = Field(100_000, ge=1, description="nodes in the graph")
+    expanded_bytes: int = Field(default=32 * GIB, ge=1, description="bytes in the unpacked archive")
+    entries: int = Field(default=100_000, ge=1, description="files in the archive")
+    graph_bytes: int = Field(
+        default=GIB // 4, ge=1, description="bytes of JSON that describe the graph"
+    )
+    nodes: int = Field(default=100_000, ge=1, description="nodes in the graph")
     # The JSON parser stops at 200 levels, and a subgraph takes seven of them.
-    nesting: int = Field(20, ge=1, le=24, description="levels of subgraphs or containers")
-    tensor_bytes: int = Field(64 * GIB, ge=1, description="bytes in one declared tensor")
+    nesting: int = Field(default=20, ge=1, le=24, description="levels of subgraphs or containers")
+    tensor_bytes: int = Field(default=64 * GIB, ge=1, description="bytes in one declared tensor")
 
     def check(self, name: str, amount: int) -> None:
         """Raise `LimitExceeded` if `amount` is past the limit called `name`."""

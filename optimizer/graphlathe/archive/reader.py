@@ -84,8 +84,9 @@ class _Move:
             return torch.device(kind)  # what a GPU program keeps on the CPU stays there
         if self.target == "cpu":
             return torch.device("cpu")
-        exists = kind == "cuda" and index is not None and index < torch.cuda.device_count()
-        return torch.device("cuda", index if exists else torch.cuda.current_device())
+        if kind != "cuda" or index is None or index >= torch.cuda.device_count():
+            index = torch.cuda.current_device()
+        return torch.device("cuda", index)
 
     def storage(self, storage: Any, location: str) -> Any:
         """As `map_location` for `torch.load`."""

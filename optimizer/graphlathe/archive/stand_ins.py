@@ -91,8 +91,9 @@ def _imported_model_output(home: str, name: str) -> type | None:
 def _field_names(context: Any, count: int) -> Iterable[Any]:
     # A registered dataclass lists its fields first, and then those that are None.
     for names in (context, context[0] if isinstance(context, list) and context else None):
-        textual = isinstance(names, list) and all(isinstance(name, str) for name in names)
-        if textual and len(set(names)) == len(names) == count:
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            continue
+        if len(set(names)) == len(names) == count:
             return names
     return range(count)
 

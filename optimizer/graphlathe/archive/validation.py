@@ -32,7 +32,9 @@ class ValueInfo(BaseModel):
 
     name: str
     dtype: str = Field(description="A tensor's dtype, or int, float, bool, string or none.")
-    shape: list[int | str] | None = Field(None, description="Dynamic sizes by their symbols.")
+    shape: list[int | str] | None = Field(
+        default=None, description="Dynamic sizes by their symbols."
+    )
 
 
 class ArchiveInfo(BaseModel):
