@@ -71,9 +71,12 @@ class Symbol(_Part):
 
 
 class Value(_Part):
-    """Where a value comes from: a leaf of the inputs, a buffer, or a result of the files."""
+    """Where a value comes from: a leaf of the inputs, a buffer, or a result of the files.
 
-    source: Literal["input", "state", "result", "number", "constant"]
+    A `number` is a result read as a Python number, and `torch` names a dtype or the like.
+    """
+
+    source: Literal["input", "state", "result", "number", "constant", "torch"]
     index: int = 0
     value: Any = None
 
@@ -83,6 +86,7 @@ class View(_Part):
 
     operator: str
     args: list[Value | list[Value]] = []
+    kwargs: dict[str, Value] = {}
     item: int | None = Field(None, description="Which one, if the operator gives several views.")
 
 
@@ -112,7 +116,7 @@ class Signature(_Part):
     results: list[Result]
     outputs: list[Output]
     symbols: dict[str, Symbol] = {}
-    guards: list[str] = Field([], description="Further conditions, as torch.export wrote them.")
+    guards: list[str] = Field([], description="Further conditions, in Python, on `L['inputs']`.")
     argument_names: list[str] = []
     input_tree: str = Field(description="A serialized torch pytree of (args, kwargs).")
     output_tree: str
