@@ -8,20 +8,16 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from graphlathe.errors import GraphlatheError, LimitExceeded
+from graphlathe.resources import Problem
 from graphlathe_app.errors import InvalidRequest, Refusal, StorageFull, Unavailable
 
 log = logging.getLogger(__name__)
-
-
-class Problem(BaseModel):
-    code: str = Field(description="A stable name for programs to test.")
-    message: str = Field(description="The cause, for people.")
 
 
 class ErrorBody(BaseModel):
@@ -63,7 +59,8 @@ async def _handle(request: Request, error: Exception) -> Response:
         case HTTPException(status_code=400):
             return respond(422, InvalidRequest.code, str(error.detail))
         case HTTPException():
-            code = HTTPStatus(error.status_code).name.lower()
+            status = HTTPStatus(error.status_code)
+            code = LimitExceeded.code if status == 413 else status.name.lower()
             return respond(error.status_code, code, str(error.detail), error.headers)
         case ClientDisconnect():
             return respond(422, InvalidRequest.code, "The request ended before its body did.")

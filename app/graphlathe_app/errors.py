@@ -35,6 +35,12 @@ class Conflict(Refusal):
     status, code = 409, "conflict"
 
 
+class OutOfStep(Conflict):
+    """The upload is at another offset, or another request is writing to it."""
+
+    code = "upload_out_of_step"
+
+
 class Expired(Refusal):
     """The retention period has removed the file."""
 

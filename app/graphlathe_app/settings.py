@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from graphlathe.limits import Limits
 from pydantic import (
     BeforeValidator,
     ByteSize,
@@ -18,6 +17,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from graphlathe.errors import GraphlatheError
+from graphlathe.limits import Limits
 
 CommaList = Annotated[
     list[str],

@@ -25,11 +25,6 @@ class Damaged(Unavailable):
     code = "artifact_damaged"
 
 
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def checksum(key: str) -> str:
     return key.rpartition("/")[2]
 
@@ -77,7 +72,8 @@ class Artifacts:
 
         def chunks() -> Iterator[memoryview]:
             with _translated(key):
-                yield from map(memoryview, found.stream(min_chunk_size=CHUNK))
+                for chunk in found.stream(min_chunk_size=CHUNK):
+                    yield memoryview(chunk)
 
         return chunks()
 

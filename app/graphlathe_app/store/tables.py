@@ -1,7 +1,6 @@
 """The schema. Each change here needs a revision in `graphlathe_migrations`."""
 
 from datetime import UTC, datetime
-from typing import Literal
 
 from sqlalchemy import (
     JSON,
@@ -20,8 +19,8 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-ACTIVE = ("queued", "running")
+from graphlathe.resources import ACTIVE as ACTIVE
+from graphlathe.resources import Status as Status
 
 
 class Timestamp(TypeDecorator[datetime]):

@@ -1,0 +1,48 @@
+"""The workers that are alive, and what they can run."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import Connection, Engine, delete, select
+
+from graphlathe.resources import Worker
+from graphlathe_app.store.database import Record, now, upsert
+from graphlathe_app.store.tables import jobs, workers
+
+
+def check_in(engine: Engine, worker: dict[str, Any], seconds: float) -> None:
+    """Count as live for `seconds` more. `worker` holds the columns that describe it."""
+    with engine.begin() as connection:
+        time = now(connection)
+        alive = {"expires_at": time + timedelta(seconds=seconds)}
+        upsert(connection, workers, {**worker, **alive, "started_at": time}, alive)
+
+
+def leave(engine: Engine, worker_id: str) -> None:
+    with engine.begin() as connection:
+        connection.execute(delete(workers).where(workers.c.id == worker_id))
+
+
+def live(connection: Connection) -> Sequence[Record]:
+    query = select(workers).where(workers.c.expires_at > now(connection))
+    return connection.execute(query.order_by(workers.c.name, workers.c.id)).all()
+
+
+def listing(engine: Engine, project_id: str) -> list[Worker]:
+    query = select(jobs.c.worker_id, jobs.c.id).filter_by(status="running", project_id=project_id)
+    with engine.connect() as connection:
+        running = {row.worker_id: row.id for row in connection.execute(query)}
+        return [Worker(**row._asdict(), job_id=running.get(row.id)) for row in live(connection)]
+
+
+def missing(fleet: Sequence[Record], device: str, format: str) -> str | None:
+    """What a queued job is waiting for, if no worker in `fleet` can run it."""
+    if not fleet:
+        return "No worker is running."
+    fitting = [worker for worker in fleet if device in worker.devices]
+    if not fitting:
+        return f"No live worker has a {device} device."
+    if not any(format in worker.formats for worker in fitting):
+        return f"No live {device} worker can build the {format} format."
+    return None

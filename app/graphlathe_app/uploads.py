@@ -1,0 +1,181 @@
+"""Files on their way in. Each grows in the data folder until it is checked and stored."""
+
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import anyio
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+
+from graphlathe_app.errors import InvalidRequest, NotFound, OutOfStep, TooLarge
+from graphlathe_app.settings import Settings
+from graphlathe_app.store.database import new_id
+
+_BATCH = 4 * 2**20
+_SILENT_SECONDS = 60
+_KEPT_SECONDS = 24 * 3600
+_FORM_OVERHEAD = 2**16
+NO_SUCH_UPLOAD = "This project has no open upload with that id."
+
+
+def require_size(settings: Settings, size: int) -> None:
+    if size > settings.max_upload_size:
+        raise TooLarge(
+            f"The file is past the upload limit of {settings.max_upload_size.human_readable()} "
+            "(GRAPHLATHE_MAX_UPLOAD_SIZE)."
+        )
+
+
+def location(settings: Settings, project_id: str, upload_id: str) -> Path:
+    if not (upload_id.isalnum() and upload_id.isascii() and len(upload_id) <= 64):
+        raise NotFound(NO_SUCH_UPLOAD)
+    return settings.folder("uploads") / f"{project_id}.{upload_id}"
+
+
+def begin(settings: Settings, project_id: str) -> str:
+    upload_id = new_id()
+    path = location(settings, project_id, upload_id)
+    if len(list(path.parent.glob(f"{project_id}.*"))) >= settings.max_open_uploads:
+        raise TooLarge(
+            f"This project is at its limit of {settings.max_open_uploads} unfinished uploads "
+            "(GRAPHLATHE_MAX_OPEN_UPLOADS). Each is kept for a day."
+        )
+    path.touch(0o600)
+    return upload_id
+
+
+@contextmanager
+def held(path: Path) -> Iterator[IO[bytes]]:
+    """The upload, open at its end, for one request at a time."""
+    try:
+        file = path.open("r+b")
+    except FileNotFoundError:
+        raise NotFound(NO_SUCH_UPLOAD) from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OutOfStep("Another request is using this upload.") from None
+        if not path.exists():
+            raise NotFound(NO_SUCH_UPLOAD)
+        file.seek(0, os.SEEK_END)
+        yield file
+
+
+def drop_abandoned(settings: Settings) -> None:
+    for path in settings.folder("uploads").iterdir():
+        with suppress(FileNotFoundError):
+            if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                path.unlink()
+
+
+async def append(request: Request, settings: Settings, file: IO[bytes]) -> None:
+    """Add the request's body to `file`. What arrived before a broken connection is kept."""
+    if os.fstat(file.fileno()).st_nlink > 1:
+        # A folder store holds it by a hard link, from a completion that failed at the last step.
+        raise OutOfStep("This upload is complete. It takes no more bytes.")
+    await _pump(request, settings, file.tell(), file.write)
+    file.flush()
+
+
+async def receive(request: Request, settings: Settings, file: IO[bytes]) -> tuple[str, str | None]:
+    """Write a raw body, or a form's one file. Returns its SHA-256 and the form's name for it."""
+    digest = hashlib.sha256()
+
+    def keep(data: bytes) -> None:
+        require_size(settings, file.tell() + len(data))
+        digest.update(data)
+        file.write(data)
+
+    media_type, parameters = parse_options_header(request.headers.get("content-type"))
+    name = None
+    if media_type.lower() != b"multipart/form-data":
+        await _pump(request, settings, 0, keep)
+    else:
+        try:
+            form = _Form(parameters.get(b"boundary", b""), keep)
+            await _pump(request, settings, -_FORM_OVERHEAD, form.parser.write)
+        except FormParserError as error:
+            raise InvalidRequest(f"The multipart body is malformed: {error}") from None
+        if form.name is None or not form.ended:
+            raise InvalidRequest("The multipart body must be whole, and hold one file.")
+        name = form.name
+    file.flush()
+    return digest.hexdigest(), name
+
+
+async def _pump(
+    request: Request, settings: Settings, size: int, write: Callable[[bytes], object]
+) -> None:
+    require_size(settings, size + int(request.headers.get("content-length", 0)))
+    async for batch in _batches(request):
+        size += len(batch)
+        require_size(settings, size)
+        await run_in_threadpool(write, batch)
+
+
+async def _batches(request: Request) -> AsyncIterator[bytes]:
+    """The body in pieces that are large enough to be worth a trip to another thread."""
+    chunks: list[bytes] = []
+    size, stream = 0, request.stream()
+    try:
+        while True:
+            with anyio.fail_after(_SILENT_SECONDS):
+                chunk = await anext(stream, None)
+            if chunk is None:
+                break
+            chunks.append(chunk)
+            if (size := size + len(chunk)) >= _BATCH:
+                yield b"".join(chunks)
+                chunks, size = [], 0
+    except (ClientDisconnect, TimeoutError):
+        yield b"".join(chunks)
+        raise ClientDisconnect from None
+    yield b"".join(chunks)
+
+
+class _Form:
+    """Passes on a form's file as it arrives. Starlette would spool all of it first, uncapped."""
+
+    def __init__(self, boundary: bytes, keep: Callable[[bytes], None]) -> None:
+        self.name: str | None = None
+        self.ended = False
+        self._keep, self._header, self._value, self._in_file = keep, b"", b"", False
+        self.parser = MultipartParser(
+            boundary,
+            {
+                "on_part_begin": lambda: setattr(self, "_in_file", False),
+                "on_header_field": self._on_header_field,
+                "on_header_value": self._on_header_value,
+                "on_header_end": self._on_header_end,
+                "on_part_data": self._on_part_data,
+                "on_end": lambda: setattr(self, "ended", True),
+            },
+        )
+
+    def _on_header_field(self, data: bytes, start: int, end: int) -> None:
+        self._header += data[start:end]
+
+    def _on_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._value += data[start:end]
+
+    def _on_header_end(self) -> None:
+        if self._header.lower() == b"content-disposition":
+            _, parameters = parse_options_header(self._value)
+            if b"filename" in parameters:
+                if self.name is not None:
+                    raise InvalidRequest("The form holds more than one file. Send one at a time.")
+                self.name, self._in_file = parameters[b"filename"].decode(errors="replace"), True
+        self._header = self._value = b""
+
+    def _on_part_data(self, data: bytes, start: int, end: int) -> None:
+        if self._in_file:
+            self._keep(data[start:end])

@@ -1,0 +1,215 @@
+"""One attempt at a claimed job: fetch its files, run it in a subprocess and publish the outcome."""
+
+import errno
+import logging
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from sqlalchemy import make_url, select
+from sqlalchemy.exc import IntegrityError, OperationalError
+
+from graphlathe.client import sha256_of
+from graphlathe.hardware import cpu_name
+from graphlathe.report import Report
+from graphlathe.resources import Problem
+from graphlathe_app.errors import Refusal, StorageFull
+from graphlathe_app.service import Service
+from graphlathe_app.settings import Settings
+from graphlathe_app.store import blobs, files, transitions
+from graphlathe_app.store.artifacts import Damaged
+from graphlathe_app.store.database import Record
+from graphlathe_app.store.jobs import digest_of
+from graphlathe_app.store.tables import jobs
+from graphlathe_workers.devices import Machine, default_memory
+from graphlathe_workers.heartbeat import Heartbeat
+from graphlathe_workers.job_folder import JobFolder, Order
+from graphlathe_workers.launcher import Failure, Interrupted, Launcher
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_MAX_REPORT_BYTES = 2**28
+
+
+class Attempt:
+    def __init__(
+        self,
+        service: Service,
+        machine: Machine,
+        job: Record,
+        folder: JobFolder,
+        shutting_down: Callable[[], bool],
+    ) -> None:
+        self.service, self.machine, self.job, self.folder = service, machine, job, folder
+        self.engine, self.settings = service.engine, service.settings
+        self._shutting_down = shutting_down
+        self._heartbeat = Heartbeat(service, job, folder)
+
+    def run(self, launcher: Launcher, worker_name: str) -> None:
+        context = {"job_id": self.job.id, "attempt": self.job.attempts}
+        log.info("Started", extra=context)
+        self._heartbeat.note(f"Attempt {self.job.attempts} started on {worker_name}.")
+        with self._heartbeat:
+            try:
+                outcome, held = "Succeeded", self._produce(launcher)
+            except Interrupted:
+                outcome, held = "Handed back", self._end(transitions.hand_back)
+            except Exception as error:
+                failure = _as_failure(error, context)
+                outcome, held = f"Failed ({failure.code})", self._give_up(failure)
+        log.info(
+            outcome if held else "Dropped: it was cancelled or its lease ran out", extra=context
+        )
+
+    def _produce(self, launcher: Launcher) -> bool:
+        sources = self._patiently(self._sources)
+        cache_key = self._cache_key(sources)
+        if self.job.use_cache and self._patiently(lambda: self._reuse(cache_key)):
+            return True
+        self.folder.work.mkdir(parents=True)
+        for path, blob in sources.items():
+            self.service.artifacts.fetch(blob, path)
+        launcher.run(
+            self._order(),
+            self.settings.job_seconds,
+            self.settings.job_memory or default_memory(),
+            lambda: self._heartbeat.lost or self._shutting_down(),
+        )
+        report = self._report()
+        return self._patiently(lambda: self._publish(report, cache_key))
+
+    def _sources(self) -> dict[Path, str]:
+        job, folder = self.job, self.folder
+        found = {folder.program: files.get(self.engine, job.project_id, "program", job.program_id)}
+        if job.inputs_id:
+            found[folder.inputs] = files.get(self.engine, job.project_id, "inputs", job.inputs_id)
+        return {path: row.blob for path, row in found.items()}
+
+    def _cache_key(self, sources: dict[Path, str]) -> str:
+        machine = self.machine
+        hardware = [cpu_name(), len(machine.cpus), machine.devices[self.job.device]]
+        software = [machine.versions, machine.formats, self.settings.custom_ops]
+        # A blob's key holds its project, so projects never share an entry.
+        return digest_of([list(sources.values()), self.job.options, hardware, software])
+
+    def _reuse(self, cache_key: str) -> bool:
+        query = select(jobs).filter_by(cache_key=cache_key).where(jobs.c.result_blob.is_not(None))
+        with self.engine.connect() as connection:
+            earlier = connection.execute(query.order_by(jobs.c.finished_at.desc()).limit(1)).first()
+        if earlier is None:
+            return False
+        source = earlier.cached_from or earlier.id
+        # Its files may be gone or damaged by now. The job then runs after all.
+        with suppress(Damaged, IntegrityError, ValidationError):
+            report = Report.model_validate_json(self.service.artifacts.read(earlier.report_blob))
+            for _ in self.service.artifacts.verified(earlier.result_blob):
+                pass
+            self._heartbeat.note(f"Job {source} was the same, so its result is used again.")
+            self._heartbeat.beat()
+            names = ("cache_key", "report_blob", "result_blob", "result_size")
+            outputs = {name: getattr(earlier, name) for name in names}
+            return transitions.succeed(self.engine, self.job, report, cached_from=source, **outputs)
+        return False
+
+    def _order(self) -> Order:
+        cache = self.settings.folder("tuning") / self.job.project_id
+        cache.mkdir(exist_ok=True)
+        return Order(
+            folder=self.folder.root,
+            cache=cache,
+            options=self.job.options,
+            limits=self.settings.limits,
+            custom_ops=self.settings.custom_ops,
+            gpu=self.job.device == "cuda",
+            confine=self.settings.sandbox != "off",
+            readable=[Path(path).resolve() for path in self.settings.sandbox_read_paths],
+            hidden=_private_paths(self.settings, self.service.artifacts.folder),
+        )
+
+    def _report(self) -> Report:
+        try:
+            if self.folder.problem.exists():
+                problem = Problem.model_validate_json(_read(self.folder.problem))
+                raise Failure(problem.code[:64], problem.message[:4000])
+            report = Report.model_validate_json(_read(self.folder.report))
+        except ValidationError as error:
+            raise Failure("crashed", f"The job left a malformed report: {error}"[:4000]) from None
+        if not self.job.options["dry_run"] and report.verification is None:
+            raise Failure("verification_failed", "The job left a result that was not checked.")
+        return report
+
+    def _publish(self, report: Report, cache_key: str) -> bool:
+        self._heartbeat.beat()
+        if self._heartbeat.lost:
+            return False
+        paths = {"report_blob": self.folder.report}
+        outputs: dict[str, Any] = {"cache_key": cache_key}
+        if not self.job.options["dry_run"]:
+            paths["result_blob"] = self.folder.result
+            outputs["result_size"] = _plain_size(self.folder.result)
+        with ExitStack() as pins:
+            for column, path in paths.items():
+                stored = blobs.stored(self.service, self.job.project_id, path, sha256_of(path))
+                outputs[column] = pins.enter_context(stored)
+            return transitions.succeed(self.engine, self.job, report, **outputs)
+
+    def _give_up(self, failure: Failure) -> bool:
+        if not failure.passing:
+            return self._end(transitions.fail, failure.code, str(failure))
+        delay = self.settings.lease_seconds / 6 * self.job.attempts
+        attempts = self.settings.max_attempts
+        return self._end(transitions.retry, failure.code, str(failure), attempts, delay)
+
+    def _end(self, transition: Callable[..., bool], *arguments: object) -> bool:
+        self._patiently(self._heartbeat.beat)  # Saves the last of the log.
+        return self._patiently(lambda: transition(self.engine, self.job, *arguments))
+
+    def _patiently(self, step: Callable[[], T]) -> T:
+        """Wait for a database that is restarting, rather than throw the work away."""
+        while True:
+            try:
+                return step()
+            except OperationalError:
+                if self._shutting_down():
+                    raise
+                time.sleep(0.5)
+
+
+def _as_failure(error: Exception, context: dict[str, Any]) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, Refusal):
+        return Failure(error.code, str(error), passing=error.status >= 500)
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return Failure(StorageFull.code, "The worker's disk is full.", passing=True)
+    log.error("The attempt failed", exc_info=error, extra=context)
+    return Failure("internal_error", "The worker failed. Its log has the cause.", passing=True)
+
+
+def _plain_size(path: Path) -> int:
+    """The job is not trusted: a link that it left could lead the worker to any file."""
+    with suppress(FileNotFoundError):
+        found = path.lstat()
+        if stat.S_ISREG(found.st_mode):
+            return found.st_size
+    raise Failure("crashed", f"The job ended without leaving {path.name} as a plain file.")
+
+
+def _read(path: Path) -> bytes:
+    if _plain_size(path) > _MAX_REPORT_BYTES:
+        raise Failure("limit_exceeded", "The job's report is past the limit of 256 MiB.")
+    return path.read_bytes()
+
+
+def _private_paths(settings: Settings, artifacts: Path | None) -> list[Path]:
+    """What a job must not read, even if it lies among Python's own files."""
+    paths = [settings.data_dir, settings.lock_dir, Path(".env"), *filter(None, [artifacts])]
+    paths += [Path(value) for name, value in os.environ.items() if name.endswith("_TOKEN_FILE")]
+    if settings.database.startswith("sqlite"):
+        paths += [Path(f"{make_url(settings.database).database}{end}") for end in ("", "-wal")]
+    return [path.resolve() for path in paths]

@@ -1,0 +1,143 @@
+"""Finds what this host can run, and reserves it so that timings have it to themselves."""
+
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+
+from graphlathe.errors import InvalidOptions, Unsupported
+from graphlathe.hardware import cpu_name
+from graphlathe_workers.launcher import Interrupted
+
+_PACKAGES = ("graphlathe", "torch", "onnx", "onnxscript", "onnxruntime", "openvino", "triton")
+_LIST_GPUS = """
+import json, torch
+found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print(json.dumps([(gpu.name, f"GPU-{gpu.uuid}") for gpu in found]))
+"""
+
+
+@dataclass(frozen=True)
+class Machine:
+    devices: dict[str, str]  # The kinds of job that it takes, and the model of each device.
+    gpu: str | None  # Its UUID.
+    cpus: list[int]
+    formats: list[str]
+    versions: dict[str, str]
+
+    @classmethod
+    def find(cls, only: Sequence[str] = (), gpu_index: int | None = None) -> "Machine":
+        """This process's CPUs and at most one GPU. `only` narrows the kinds of job."""
+        gpus = _gpus() if not only or "cuda" in only else []
+        if ("cuda" in only or gpu_index is not None) and (gpu_index or 0) >= len(gpus):
+            raise Unsupported(f"There is no CUDA device {gpu_index or 0}: torch sees {len(gpus)}.")
+        devices, uuid = {"cpu": cpu_name()}, None
+        if gpus:
+            devices["cuda"], uuid = gpus[gpu_index or 0]
+        versions = {}
+        for package in _PACKAGES:
+            with suppress(PackageNotFoundError):
+                versions[package] = version(package)
+        if "torch" not in versions:
+            raise Unsupported("A worker needs torch, which is not installed here.")
+        formats = ["pt2", "split", "fastest"]
+        if shutil.which(os.environ.get("CXX", "g++")):
+            formats.append("aoti")
+        if {"onnx", "onnxscript"} <= versions.keys() and {"onnxruntime", "openvino"} & {*versions}:
+            formats.append("onnx")
+        wanted = {kind: model for kind, model in devices.items() if not only or kind in only}
+        return cls(wanted, uuid, _own_cpus(), formats, versions)
+
+    @contextmanager
+    def reserved(self, folder: Path, stop: threading.Event) -> Iterator[None]:
+        """Hold its cores and GPU against every other worker that uses this lock folder."""
+        names = sorted({_core(cpu) for cpu in self.cpus} | ({self.gpu} if self.gpu else set()))
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            folder.chmod(0o1777)  # Workers of different users share the cores too.
+        with ExitStack() as held:
+            # Whoever waits holds the gates, so a busy worker cannot take every turn.
+            with ExitStack() as gates:
+                for name in names:
+                    gates.enter_context(_locked(folder / f"{name}.gate", stop))
+                for name in names:
+                    held.enter_context(_locked(folder / name, stop))
+            yield
+
+
+def pin_to(cpus: str) -> None:
+    """Keep this process and its jobs to CPUs given as in `0-7,16-23`."""
+    allowed, chosen = set(_own_cpus()), set[int]()
+    for part in cpus.split(","):
+        first, _, last = (bound.strip() for bound in part.partition("-"))
+        bounds = [int(bound) if bound.isdecimal() else -1 for bound in (first, last or first)]
+        if not allowed.issuperset(bounds) or bounds[0] > bounds[1]:
+            raise InvalidOptions(
+                f"--cpus takes a list such as 0-3,8 of CPUs from {min(allowed)} to "
+                f"{max(allowed)}, and {part.strip()!r} is not part of one."
+            )
+        chosen.update(range(bounds[0], bounds[1] + 1))
+    os.sched_setaffinity(0, chosen)
+
+
+def default_memory() -> int:
+    """Four fifths of the host's memory, or of the container's."""
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total * 4 // 5
+
+
+def _own_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def _core(cpu: int) -> str:
+    """Hyperthreads of one core slow each other, so they share a name."""
+    siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return f"cpu-{siblings.read_text().strip() if siblings.exists() else cpu}"
+
+
+def _gpus() -> list[tuple[str, str]]:
+    if not (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()):
+        return []
+    # In another process, so that the worker itself never loads torch or holds GPU memory.
+    probe = subprocess.run([sys.executable, "-P", "-c", _LIST_GPUS], capture_output=True, text=True)
+    if probe.returncode:
+        cause = probe.stderr.strip().rpartition("\n")[2]
+        raise Unsupported(f"torch cannot list this host's GPUs: {cause}")
+    return json.loads(probe.stdout.splitlines()[-1])
+
+
+@contextmanager
+def _locked(path: Path, stop: threading.Event) -> Iterator[None]:
+    path.mkdir(exist_ok=True)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        while not try_lock(descriptor):
+            if stop.wait(0.1):
+                raise Interrupted
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int) -> bool:
+    """The kernel drops the lock when its holder dies, however that happens."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
