@@ -15,24 +15,32 @@ MANIFEST = "manifest.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def is_bundle(folder: Path) -> bool:
-    """Whether Graphlathe wrote this folder. Other tools write a manifest.json too."""
+def _bundle_files(folder: Path) -> set[str] | None:
+    """None unless Graphlathe wrote this folder. Other tools write a manifest.json too."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError):
-        return False
-    return isinstance(manifest, dict) and "graphlathe" in manifest
+        return {MANIFEST, *manifest.get("files", ())} if "graphlathe" in manifest else None
+    except (OSError, ValueError, TypeError, AttributeError):
+        return None
 
 
 def check_replaceable(path: str | os.PathLike[str]) -> None:
     """Raise `InvalidOptions` if writing to `path` would destroy something that is no result."""
     path = Path(path)
     if path.is_dir():
-        if any(path.iterdir()) and not is_bundle(path):
+        ours = _bundle_files(path)
+        if ours is None and any(path.iterdir()):
             raise InvalidOptions(
                 f"{path} is a folder that holds other files, not an earlier Graphlathe bundle. "
                 "Choose a new name for the output."
             )
+        for file in path.rglob("*"):
+            name = file.relative_to(path).as_posix()
+            if not file.is_dir() and name not in (ours or ()) and file.name != ".DS_Store":
+                raise InvalidOptions(
+                    f"Replacing the bundle {path} would delete {name}, which is no part of it. "
+                    "Move that file, or choose a new name for the output."
+                )
     elif path.exists() and not path.is_file():
         raise InvalidOptions(f"{path} is not a regular file. Choose a new name for the output.")
 
@@ -72,7 +80,7 @@ def _swap(new: Path, final: Path) -> None:
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     if exchange and not exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(final), _RENAME_EXCHANGE):
         return
-    earlier = final.rename(new.with_name("earlier" if new.name != "earlier" else "old"))
+    earlier = final.rename(new.with_name(f"~{new.name[:100]}"))
     try:
         new.rename(final)
     except BaseException:

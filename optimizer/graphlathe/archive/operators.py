@@ -23,7 +23,9 @@ BUILT_IN = {
     "prims": re.compile(r".+"),
     "quantized_decomposed": re.compile(r".+"),
     "mkldnn": re.compile(r"_(convolution(_transpose)?|linear)_pointwise_?"),
-    "torchvision": re.compile(r"nms|(ps_)?roi_(align|pool)|deform_conv2d|box_iou_rotated"),
+    "torchvision": re.compile(
+        r"nms|(ps_)?roi_(align|pool)|deform_conv2d|box_iou_rotated|_cuda_version"
+    ),
 }
 # These reach files, other hosts or the interpreter. Importing a listed module may register
 # them as a side effect, which must not make them allowed.
