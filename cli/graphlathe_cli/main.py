@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 import graphlathe
-from graphlathe_cli import exits, service
+from graphlathe_cli import describe, exits, optimize, remote, service
 from graphlathe_cli.terminal import complain
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
-app.add_typer(service.commands)
+for module in (optimize, describe, remote, service):
+    app.add_typer(module.commands)
 
 
 def _print_version(wanted: bool) -> None:

@@ -59,10 +59,16 @@ def _ticks(low: float, high: float, spell: Callable[[float], str]) -> list[dict[
     return [{"value": value, "label": spell(value)} for value in values]
 
 
-def latency_histogram(timing: Timing) -> Markup:
-    """Both distributions on one axis. The last bin takes the slowest 2% of calls too."""
-    sides = [sorted(side.samples_ms or [side.median_ms]) for side in (timing.before, timing.after)]
-    slowest = max(samples[int(0.98 * (len(samples) - 1))] for samples in sides)
+def _samples(timing: Timing) -> list[list[float]]:
+    return [sorted(side.samples_ms or [side.median_ms]) for side in (timing.before, timing.after)]
+
+
+def latency_histogram(timing: Timing, beside: Timing | None = None) -> Markup:
+    """Both distributions, on an axis that fits `beside` too. The last bin takes any outliers."""
+    sides = _samples(timing)
+    slowest = max(
+        calls[int(0.95 * (len(calls) - 1))] for calls in sides + _samples(beside or timing)
+    )
     x_labels = _ticks(0, slowest * 1.02, units.milliseconds)
     reach = x_labels[-1]["value"]
     width, tallest = reach / _BINS, 0.0

@@ -41,7 +41,7 @@ def _inlined(names: tuple[str, ...]) -> tuple[Markup, str]:
     return Markup(text), f"'sha256-{digest}'"
 
 
-def report_page(report: Report, name: str, result_path: str) -> str:
+def report_page(report: Report, name: str, result_path: str | None = None) -> str:
     """The report as HTML that needs no other file and no network."""
     (style, style_source), (script, script_source) = _inlined(STYLES), _inlined(SCRIPTS)
     policy = f"default-src 'none'; style-src {style_source}; script-src {script_source}"

@@ -8,7 +8,7 @@ from typing import Literal
 from graphlathe.display import units
 from graphlathe.report import Candidate, Event, Report
 
-Kind = Literal["text", "code", "number"]
+Kind = Literal["text", "code", "id", "number"]
 
 
 @dataclass
@@ -157,8 +157,10 @@ def remarks(report: Report) -> list[str]:
     return found
 
 
-def usage(report: Report, path: str) -> str:
-    """Python that loads the result saved at `path`."""
+def usage(report: Report, name: str, path: str | None) -> str:
+    """Python that loads the result from `path`, or else from where a browser would save it."""
     if report.format == "pt2":
-        return f"import torch\n\nmodel = torch.export.load({path!r}).module()"
-    return f"import graphlathe\n\nmodel = graphlathe.load({path!r})"
+        path = path or f"{name}.optimized.pt2"
+        return f"import torch\n\nprogram = torch.export.load({path!r})\nmodel = program.module()"
+    unzip = "" if path else "# The folder that the download unzips to.\n"
+    return f"import graphlathe\n\n{unzip}model = graphlathe.load({path or f'{name}.optimized'!r})"

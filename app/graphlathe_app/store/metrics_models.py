@@ -1,0 +1,151 @@
+"""The questions that the metrics queries take, and the answers that they give."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from graphlathe.options import Format, Name, Target
+from graphlathe.resources import Status
+
+Dimension = Literal["model", "tag", "target", "format", "hardware", "threads"]
+Interval = Literal["minute", "hour", "day", "week"]
+
+
+def _in_utc(moment: datetime) -> datetime:
+    if not 1970 <= moment.year < 9999:
+        raise ValueError("the year must be from 1970 to 9998")
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _split_at_commas(given: Any) -> Any:
+    parts = [given] if isinstance(given, str) else given
+    return list(dict.fromkeys(name.strip() for part in parts for name in part.split(",")))
+
+
+Moment = Annotated[datetime, AfterValidator(_in_utc)]
+
+
+class Filters(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: Name | None = None
+    tag: Name | None = None
+    target: Target | None = None
+    format: Format | None = Field(None, description="As the job asked for it.")
+    hardware: Name | None = None
+    threads: int | None = Field(None, ge=1, le=2**16)
+    status: Status | None = None
+    since: Moment | None = Field(
+        None, description="Submitted then or later; UTC if it has no zone."
+    )
+    until: Moment | None = Field(None, description="Submitted before then.")
+
+
+class Paged(Filters):
+    limit: int = Field(100, ge=1, le=1000)
+    cursor: str | None = Field(None, max_length=200, description="The `next` of the page before.")
+    output: Literal["json", "csv"] = Field("json", description="CSV holds the rows of every page.")
+
+
+class Grouped(Paged):
+    group_by: Annotated[list[Dimension], BeforeValidator(_split_at_commas)] = []
+
+
+class SeriesQuery(Grouped):
+    interval: Interval = Field("day", description="In UTC; weeks start on Monday.")
+
+
+class PassesQuery(Grouped):
+    latest: int = Field(1000, ge=1, le=10**7, description="How many of the newest results to read.")
+
+
+class JobCounts(BaseModel):
+    total: int
+    queued: int
+    running: int
+    succeeded: int
+    failed: int
+    cancelled: int
+
+
+class Speedup(BaseModel):
+    geomean: float | None
+    min: float | None
+    max: float | None
+
+
+class Transposes(BaseModel):
+    """Summed over the jobs that succeeded."""
+
+    before: int
+    after: int
+    bytes_before: int
+    bytes_after: int
+
+
+class Durations(BaseModel):
+    mean: float | None
+    max: float | None
+
+
+class Latencies(BaseModel):
+    """Geometric means. Null unless `hardware` is a filter or a group, with one thread count."""
+
+    before: float | None = None
+    after: float | None = None
+
+
+class Summary(BaseModel):
+    group: dict[Dimension, str | int | None] = {}
+    jobs: JobCounts
+    speedup: Speedup
+    transposes: Transposes
+    latency_ms: Latencies = Latencies()
+    queue_seconds: Durations
+    run_seconds: Durations
+
+
+class Bucket(Summary):
+    start: datetime
+
+
+class PassEffect(BaseModel):
+    group: dict[Dimension, str | int | None] = {}
+    name: str
+    jobs: int = Field(description="Jobs in which the pass ran.")
+    jobs_changed: int
+    rewrites: int
+    refusals: int
+    nodes_removed: int
+    rollbacks: int
+    seconds: float
+
+
+class Previous(BaseModel):
+    """The model's last result before this one, with the same options, hardware and threads."""
+
+    id: str | None
+    latency_after_ms: float | None
+    transposes_after: int | None
+
+
+class HistoryEntry(BaseModel):
+    id: str
+    model: str
+    created_at: datetime
+    status: Status
+    target: str
+    format: str
+    hardware: str | None
+    threads: int | None
+    speedup: float | None
+    verdict: str | None
+    latency_before_ms: float | None
+    latency_after_ms: float | None
+    transposes_before: int | None
+    transposes_after: int | None
+    max_error: float | None
+    queue_seconds: float | None
+    run_seconds: float | None
+    previous: Previous
