@@ -1,6 +1,7 @@
 """Charts, drawn by pygal as inline SVG that the page's own style sheet colours."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,6 +13,9 @@ from pygal.etree import etree
 
 from graphlathe.display import units
 from graphlathe.report import Timing
+
+# pygal adds an import hook, for its maps, that lacks `find_spec` and so breaks other importers.
+sys.meta_path[:] = [hook for hook in sys.meta_path if type(hook).__module__ != "pygal"]
 
 _BINS = 48
 _FRAME = {
