@@ -18,16 +18,18 @@ from tests.service.processes import Postgres, Server
 # One project, a job every five minutes going back from now: 200 models, 4 kinds of hardware,
 # 3 of 21 tags, 1 job in 20 failed. Each row is a copy of a real job's, so it is as wide.
 _GROW = """
+SET session_replication_role = replica; -- Skips the foreign key checks.
 CREATE TEMPORARY TABLE new AS
-SELECT (jsonb_populate_record(real, jsonb_build_object(
+SELECT copy.* FROM jobs AS real, generate_series({first}, {last}) AS n,
+jsonb_populate_record(real, jsonb_build_object(
     'id', md5(n::text), 'model_name', 'model-' || n % 200, 'idempotency_key', md5(n::text),
     'created_at', now() - n * interval '5 minutes',
     'status', CASE WHEN n % 20 = 7 THEN 'failed' ELSE 'succeeded' END,
     'target', (ARRAY['cpu', 'cuda', 'edge'])[n % 3 + 1],
     'hardware', 'A processor with a long name (family 6, model ' || n / 200 % 4 || ')',
     'speedup', 1 + random() * 2, 'latency_after_ms', 3 + random() * 7,
-    'queue_seconds', random() * 5, 'run_seconds', 20 + random() * 60))).*
-FROM jobs AS real, generate_series({first}, {last}) AS n WHERE real.id = '{job}';
+    'queue_seconds', random() * 5, 'run_seconds', 20 + random() * 60)) AS copy
+WHERE real.id = '{job}';
 INSERT INTO jobs SELECT * FROM new ORDER BY created_at;
 INSERT INTO job_tags (job_id, tag, project_id, created_at)
 SELECT id, tag, project_id, created_at

@@ -13,6 +13,21 @@ from graphlathe_app.store.database import new_id
 from graphlathe_app.store.tables import job_tags, jobs
 
 MARKUP = """<img src=x onerror=alert(1)></script>"'[bold]{{7*7}}"""
+SPLIT = {
+    "accelerator": "example-npu",
+    "nodes": {"covered": 59, "total": 60},
+    "flops": {"covered": 99999, "total": 100000},
+    "partitions": [
+        {"name": "npu0", "side": "accelerator", "nodes": 59, "flops": 99999, "weight_bytes": 4000},
+        {"name": "cpu0", "side": "fallback", "nodes": 1, "flops": 1, "weight_bytes": 0},
+    ],
+    "boundary_bytes": 512,
+    "boundaries": [{"source": "npu0", "target": "cpu0", "tensors": 1, "bytes": 512}],
+    "fallbacks": [
+        {"node": "n9", "operator": "aten.sort", "module": "", "reason": "no kernel for it"}
+        | {"flops": 1}
+    ],
+}
 
 
 def graph(nodes, module="block"):

@@ -6,6 +6,13 @@ from typing import Any
 
 from graphlathe.options import Options
 
+# Where the API's description says too little for a form.
+_HINTS = {
+    "target": "The device of the export by default; edge is for converters and NPUs.",
+    "format": "pt2 opens in stock PyTorch; fastest races every runtime.",
+    "accelerator": "Split the graph between this and the CPU.",
+}
+
 
 @dataclass
 class Field:
@@ -25,6 +32,6 @@ def option_fields() -> list[Field]:
     fields = []
     for name, schema in Options.model_json_schema()["properties"].items():
         usual = schema.get("anyOf", [schema])[0]
-        hint = schema.get("description", "").replace("`", "")
+        hint = _HINTS.get(name) or schema.get("description", "").replace("`", "")
         fields.append(Field(name, usual["type"], usual.get("enum", []), schema["default"], hint))
     return fields

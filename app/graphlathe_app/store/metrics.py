@@ -58,6 +58,12 @@ _FIRST_MONDAY = 4 * 86400
 # How many of a model's earlier jobs are searched for one to compare with.
 _LOOK_BACK = 100
 
+_POSTGRES_SETTINGS = {
+    "work_mem": "64MB",  # Joins and sorts of 100,000 jobs stay in memory.
+    "random_page_cost": "1.1",  # The newest jobs' passes are read by index, not by a full scan.
+    "jit": "off",  # Compiling these queries costs more than it saves.
+}
+
 _group_tags = job_tags.alias("group_tags")
 _COLUMNS = {
     "model": jobs.c.model_name,
@@ -81,10 +87,8 @@ class _EpochSeconds(TypeDecorator[datetime]):
 def reading(engine: Engine) -> Iterator[Connection]:
     with engine.connect() as connection:
         if connection.dialect.name == "postgresql":
-            # The planner takes every job for a time bucket of its own. With room for that many it
-            # hashes rather than sorts, and compiling the query would cost more than it saves.
-            connection.exec_driver_sql("SET LOCAL work_mem = '128MB'")
-            connection.exec_driver_sql("SET LOCAL jit = off")
+            for name, value in _POSTGRES_SETTINGS.items():
+                connection.exec_driver_sql(f"SET LOCAL {name} = '{value}'")
         yield connection
 
 

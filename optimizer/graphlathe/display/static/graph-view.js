@@ -36,11 +36,17 @@ class Pane {
     this.canvas.onclick = (event) => this.activate(event);
     this.canvas.onkeydown = (event) => ["Enter", " "].includes(event.key) && this.activate(event);
 
-    // A model that is one backbone and a head says little until the backbone is open.
-    for (let item = this.root; item?.children; ) {
-      item.open = true;
-      if (item.children.length > 8) break;
-      item = item.children.find((child) => child.last - child.first > nodes.length / 2);
+    this.openUntilFull();
+  }
+
+  // Opens the first modules until the pane has something to show.
+  openUntilFull() {
+    const shown = [...this.root.children];
+    while (shown.length < 9) {
+      const at = shown.findIndex((item) => item.children);
+      if (at < 0) return;
+      shown[at].open = true;
+      shown.splice(at, 1, ...shown[at].children);
     }
   }
 

@@ -1,0 +1,95 @@
+import re
+import sys
+from datetime import UTC, datetime
+
+import pytest
+from pytest import approx
+
+from graphlathe.display import charts, html, tables, units
+from graphlathe.display.modules import module_tree
+from graphlathe.display.split import split_tables
+from graphlathe.report import ModuleTime
+from tests.dashboard.samples import SPLIT, make_report
+
+MINUS = "\N{MINUS SIGN}"
+
+
+@pytest.mark.parametrize(
+    ("spell", "values", "expected"),
+    [
+        (units.size, [0], "0 B"),
+        (units.size, [999_600], "1 MB"),
+        (units.size, [2.5e15], "2,500 TB"),
+        (units.milliseconds, [0.04321], "43.2 \N{MICRO SIGN}s"),
+        (units.milliseconds, [999.7], "1 s"),
+        (units.seconds, [150], "2.5 min"),
+        (units.count, [1200], "1,200"),
+        (units.change, [8, 0], f"{MINUS}100%"),
+        (units.change, [1000, 1], f"{MINUS}99%"),
+        (units.change, [100_000, 100_001], "+0.1%"),
+        (units.change, [0, 3], "new"),
+        (units.plain, ["a\x1b[2J\r\u202eé\n"], "a\\x1b[2J\\r\\u202eé\n"),
+    ],
+)
+def test_units(spell, values, expected):
+    assert spell(*values) == expected
+
+
+def test_a_difference_within_the_noise_is_not_shown_as_a_gain():
+    report = make_report(9.7)
+    report.timing.verdict = "no gain"
+    latency = tables.measures(report)[0]
+    assert (units.verdict(report.timing), latency.change, latency.tone) == (
+        "No gain",
+        "noise",
+        "neutral",
+    )
+    assert units.verdict(make_report(20).timing) == f"2.00{units.TIMES} slower"
+
+
+def test_module_times_add_up_the_tree():
+    own = {"net.a.conv": (4, 1), "net.a.norm": (2, 0), "net.a": (1, 1), "net.b.0.fc": (3, 3)}
+    root = module_tree([ModuleTime(module=m, before_ms=b, after_ms=a) for m, (b, a) in own.items()])
+    assert (root.name, root.before_ms, root.after_ms) == ("net", 10, 5)
+    assert [(c.name, c.before_ms, c.after_ms) for c in root.children] == [
+        ("b.0.fc", 3, 3),
+        ("a", 7, 2),
+    ]
+    assert [c.name for c in root.children[1].children] == ["conv", "(own operators)", "norm"]
+
+
+def test_many_or_deep_modules_stay_bounded_and_keep_their_time():
+    paths = [*map(str, range(500)), ".".join("x" * 3000)]
+    root = module_tree([ModuleTime(module=path, before_ms=2, after_ms=1) for path in paths])
+    assert len(root.children) == 61
+    assert sum(child.after_ms for child in root.children) == approx(501)
+
+
+def test_the_histogram_holds_every_call_even_an_outlier():
+    timing = make_report().timing
+    timing.before.samples_ms.append(5000)
+    chart = charts.latency_histogram(timing)
+    for side, calls in (("Before", 22), ("After", 21)):
+        assert sum(map(int, re.findall(rf"{side}: (\d+) call", chart))) == calls
+    assert " s<" not in chart
+
+
+def test_a_chart_of_one_zero_has_its_point():
+    point = charts.Point(datetime(2026, 1, 1, tzinfo=UTC), 0, "none left")
+    assert charts.over_time("Transposes", [[point]], units.count).count("<circle") == 1
+
+
+def test_the_chart_library_leaves_no_broken_import_hook():
+    assert all(hasattr(hook, "find_spec") for hook in sys.meta_path)
+
+
+def test_coverage_never_rounds_up_to_everything():
+    assert "99.9% of the FLOPs" in split_tables(make_report(split=SPLIT).split)[0].caption
+
+
+def test_a_dry_run_has_a_page_without_timings():
+    report = make_report(timing=None, verification=None, format="split", split=SPLIT)
+    page = html.report_page(report, "net")
+    assert "Dry run" in page
+    assert "no kernel for it" in page
+    assert "Verified" not in page
