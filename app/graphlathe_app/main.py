@@ -80,13 +80,13 @@ def create_app(service: Service, wake_worker: Callable[[], None] | None = None) 
 
     for router in (
         jobs.router,
-        files.collection("program", "/programs"),
-        files.collection("inputs", "/inputs"),
+        files.collection("program", "programs"),
+        files.collection("inputs", "inputs"),
         files.router,
+        metrics.router,
     ):
-        app.include_router(router, prefix="/v1", responses=_REFUSALS)
+        app.include_router(router, responses=_REFUSALS)
     app.include_router(health.router)
-    app.include_router(metrics.router, responses=_REFUSALS)
     dashboard.install(app)
     return app
 

@@ -14,7 +14,9 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
+from sqlalchemy import make_url
+from sqlalchemy.exc import ArgumentError
 
 from graphlathe.errors import GraphlatheError
 from graphlathe.limits import Limits
@@ -76,6 +78,8 @@ class Settings(BaseSettings):
                 for item in error.errors()
             ]
             raise GraphlatheError("\n".join(lines)) from None
+        except SettingsError:
+            raise GraphlatheError('GRAPHLATHE_LIMITS must be JSON, such as {"nodes": 9}') from None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -93,6 +97,10 @@ class Settings(BaseSettings):
                 raise ValueError(
                     f"GRAPHLATHE_{name.upper()} must start with {' or '.join(schemes)}"
                 )
+        try:
+            make_url(self.database)
+        except (ArgumentError, ValueError):
+            raise ValueError("GRAPHLATHE_DATABASE_URL is not a valid URL") from None
         return self
 
     @property

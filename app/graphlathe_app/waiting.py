@@ -7,6 +7,7 @@ from contextlib import suppress
 from sqlalchemy import Engine, select
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
 
 from graphlathe.resources import ACTIVE
 from graphlathe_app.store.tables import jobs
@@ -21,8 +22,17 @@ class Waiters:
         self._events: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
         self._watcher: asyncio.Task[None] | None = None
 
-    async def until_finished(self, job_id: str, seconds: float) -> None:
+    async def until_finished(self, job_id: str, seconds: float, request: Request) -> None:
         event = asyncio.Event()
+
+        async def notice_hang_up() -> None:
+            try:
+                while (await request.receive())["type"] != "http.disconnect":
+                    pass
+            finally:
+                event.set()
+
+        listening = asyncio.create_task(notice_hang_up())
         self._events[job_id].add(event)
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
@@ -30,6 +40,7 @@ class Waiters:
             with suppress(TimeoutError):
                 await asyncio.wait_for(event.wait(), seconds)
         finally:
+            listening.cancel()
             self._events[job_id].discard(event)
             if not self._events[job_id]:
                 del self._events[job_id]

@@ -13,6 +13,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import httpx
+import psutil
 import psycopg
 
 from tests.support import require_program
@@ -36,6 +37,14 @@ def until(condition, seconds=120, ignoring=()):
                 return found
         time.sleep(0.05)
     raise TimeoutError(f"still waiting after {seconds} s")
+
+
+def gone(*pids, seconds=20):
+    def alive(pid):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    return until(lambda: not any(map(alive, pids)), seconds)
 
 
 def environment(**settings):
@@ -168,3 +177,39 @@ class Worker(Process):
         folder = Path(folder)
         env = environment(**{"data_dir": folder / "data", "lock_dir": folder / "locks"} | settings)
         super().__init__([*GRAPHLATHE, "worker", *arguments], folder / "worker.log", env=env)
+
+
+class S3(Process):
+    """SeaweedFS with one bucket. `settings` point a Graphlathe process at it and nowhere else."""
+
+    stop_signal = signal.SIGKILL
+
+    def __init__(self, folder):
+        self.weed, self.port, self.master = require_program("weed"), free_port(), free_port()
+        ports = {"master.port": self.master, "s3.port": self.port, "s3.port.iceberg": 0}
+        ports |= {f"{part}.port": free_port() for part in ("volume", "filer")}
+        ports |= {f"{part}.port.grpc": free_port() for part in ("master", "volume", "filer", "s3")}
+        self.master = f"127.0.0.1:{self.master}.{ports['master.port.grpc']}"
+        self.settings = {
+            "storage_url": "s3://graphlathe",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ACCESS_KEY_ID": "throwaway",
+            "AWS_SECRET_ACCESS_KEY": "throwaway-secret",
+            "AWS_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_METADATA_ENDPOINT": f"http://127.0.0.1:{self.port}",
+        }
+        command = [self.weed, "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+        command += ["-master.telemetry=false", "-master.peers=none", "-volume.minFreeSpace=0"]
+        command += ["-master.volumeSizeLimitMB=64", "-volume.max=50"]
+        command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
+        command += [f"-{name}={port}" for name, port in ports.items()]
+        env = environment(**self.settings)
+        super().__init__(command, Path(folder, "weed.log"), cwd=folder, env=env)
+
+    def ready(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
+        script = "s3.bucket.create -name graphlathe\ns3.bucket.list\n"
+        shell = [self.weed, "shell", f"-master={self.master}"]
+        listing = subprocess.run(shell, input=script, capture_output=True, text=True, timeout=60)
+        return "size:" in listing.stdout

@@ -69,9 +69,9 @@ def _complete(service: Service, project_id: str, expected: str | None, **row: An
         return stored
 
 
-def collection(kind: files.Kind, prefix: str) -> APIRouter:
+def collection(kind: files.Kind, plural: str) -> APIRouter:
     """The routes of one kind of file."""
-    router = APIRouter(prefix=prefix, tags=[prefix.strip("/")])
+    router = APIRouter(prefix=f"/v1/{plural}", tags=[plural])
 
     @router.post(
         "",
@@ -110,7 +110,7 @@ def collection(kind: files.Kind, prefix: str) -> APIRouter:
         finally:
             path.unlink(missing_ok=True)
 
-    @router.get("", name=f"list_{prefix.strip('/')}")
+    @router.get("", name=f"list_{plural}")
     def listing(
         caller: Caller, service: CurrentService, cursor: Cursor = None, limit: Limit = 50
     ) -> Page[StoredFile]:
@@ -142,7 +142,7 @@ def collection(kind: files.Kind, prefix: str) -> APIRouter:
     return router
 
 
-router = APIRouter(prefix="/uploads", tags=["uploads"])
+router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
 
 
 class UploadRequest(BaseModel):

@@ -18,7 +18,7 @@ from graphlathe_app.routes.parameters import Cursor, Limit
 from graphlathe_app.store import fleet, jobs, tables, transitions
 
 log = logging.getLogger(__name__)
-router = APIRouter(tags=["jobs"])
+router = APIRouter(prefix="/v1", tags=["jobs"])
 
 # Polling is most of the traffic, so one statement checks the key and reads the job.
 _POLL = KEY_QUERY.add_columns(*jobs.COLUMNS).outerjoin_from(
@@ -47,7 +47,7 @@ async def get_job(
 
     job = await run_in_threadpool(read)
     if wait and not job.finished:
-        await request.app.state.waiters.until_finished(job_id, wait)
+        await request.app.state.waiters.until_finished(job_id, wait, request)
         job = await run_in_threadpool(read)
     return Response(job.model_dump_json(), media_type="application/json")
 

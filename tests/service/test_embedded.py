@@ -1,0 +1,212 @@
+"""`graphlathe serve` alone, with real jobs."""
+
+import hashlib
+import io
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+
+import graphlathe
+from graphlathe_workers import sandbox
+from tests.service.processes import Server, gone, until
+from tests.service.programs import QUICK, TROUBLES, finished, holding, submit, tiny, troubled
+from tests.support import require_program
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    limits = {"job_memory": "1500MiB", "lease_seconds": 4, "max_attempts": 2}
+    with Server(folder, **TROUBLES, **limits) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with graphlathe.Client(server.url, server.key) as client:
+        yield client
+
+
+@pytest.fixture
+def model(tmp_path):
+    (path := tmp_path / "net.pt2").write_bytes(tiny())
+    return path
+
+
+def test_a_result_comes_back_checked_and_is_cached(client, model, tmp_path):
+    stages = []
+    options = {"tags": ["nightly"], "progress": lambda stage, _: stages.append(stage), **QUICK}
+    first = client.optimize(model, tmp_path / "fast.pt2", **options)
+    x = torch.randn(1, 3, 16, 16)
+    before, after = (torch.export.load(path).module()(x) for path in (model, first.path))
+    torch.testing.assert_close(after, before)
+    assert first.report.after.nodes < first.report.before.nodes
+    assert first.job.metrics.speedup == first.report.timing.speedup
+    assert (first.job.model_name, first.job.tags, first.job.cached_from) == (
+        "net",
+        ["nightly"],
+        None,
+    )
+    assert {"uploading", "succeeded", "downloading"} <= set(stages)
+
+    again = client.optimize(model, **QUICK).job
+    assert (again.cached_from, again.result) == (first.job.id, first.job.result)
+    assert client.optimize(model, use_cache=False, **QUICK).job.cached_from is None
+    assert client.optimize(model, portable=True, **QUICK).job.cached_from is None
+
+
+def test_a_project_gets_no_cached_result_from_another(server, model):
+    finished(server.http, submit(server.http))
+    assert server.run("projects", "create", "vision").returncode == 0
+    key = server.run("keys", "create", "--project", "vision").stdout.strip()
+    with graphlathe.Client(server.url, key) as other:
+        job = other.optimize(model, **QUICK).job
+        assert (job.cached_from, list(other.jobs())) == (None, [job])
+        listing = server.run("keys", "list").stdout
+        assert server.run("keys", "revoke", re.search(r"(\w+) +vision", listing)[1]).returncode == 0
+        with pytest.raises(graphlathe.ServiceError, match="revoked"):
+            other.workers()
+    assert len(list((server.data_dir / "tuning").iterdir())) == 2
+    stored = b"".join(path.read_bytes() for path in server.data_dir.glob("graphlathe.db*"))
+    for text in (listing.encode(), server.log.read_bytes(), stored):
+        assert key.encode() not in text
+        assert server.key.encode() not in text
+
+
+def test_the_users_own_inputs_reach_the_check(client, model, tmp_path):
+    inputs = tmp_path / "inputs.pt"
+    torch.save([torch.randn(1, 3, 16, 16)], inputs)
+    assert client.optimize(model, inputs=inputs, **QUICK).job.cached_from is None
+    torch.save([torch.randn(1, 5, 16, 16)], inputs)
+    with pytest.raises(graphlathe.ServiceError) as refusal:
+        client.optimize(model, inputs=inputs, **QUICK)
+    assert refusal.value.code == "invalid_options"
+
+
+def test_a_bundle_is_a_zip_and_a_dry_run_has_only_a_report(server, client, model, tmp_path):
+    options = {"accelerator": "example-npu", **QUICK}
+    split = client.optimize(model, tmp_path / "bundle", **options)
+    x = torch.randn(1, 3, 16, 16)
+    expected = torch.export.load(model).module()(x)
+    torch.testing.assert_close(graphlathe.load(split.path)(x), expected)
+    response = server.http.get(f"/v1/jobs/{split.job.id}/result")
+    assert "manifest.json" in zipfile.ZipFile(io.BytesIO(response.content)).namelist()
+    assert response.headers["ETag"] == f'"{hashlib.sha256(response.content).hexdigest()}"'
+
+    dry = client.optimize(model, tmp_path / "nothing", dry_run=True, **options)
+    assert (dry.path, dry.job.result, dry.report.timing) == (None, None, None)
+    assert dry.report.split is not None
+    with pytest.raises(graphlathe.ServiceError, match="dry run"):
+        client.download(dry.job.id, tmp_path / "nothing")
+
+
+@pytest.mark.parametrize(
+    ("action", "code", "cause", "attempts"),
+    [
+        ("crash", "crashed", "Segmentation fault", 1),
+        ("hog", "out_of_memory", "GRAPHLATHE_JOB_MEMORY", 1),
+        ("die", "killed", "attempt 2 of 2", 2),
+    ],
+)
+def test_a_job_that_breaks_fails_alone_with_its_cause(server, action, code, cause, attempts):
+    broken, fine = submit(server.http, troubled(action)), submit(server.http)
+    job = finished(server.http, broken, "failed")
+    assert (job["error"]["code"], job["attempts"]) == (code, attempts)
+    assert cause in job["error"]["message"]
+    assert cause in server.http.get(f"/v1/jobs/{broken}/result").text
+    finished(server.http, fine)
+
+
+@pytest.mark.skipif(len(sandbox.available()) < 2, reason="this kernel lacks Landlock or seccomp")
+def test_a_job_cannot_reach_the_service(server):
+    targets = [server.data_dir / "graphlathe.db", server.http.base_url.port, server.process.pid]
+    job_id = submit(server.http, troubled("probe", ",".join(map(str, targets))))
+    found = dict.fromkeys(["read", "connect", "environ"], "refused")
+    found["settings"] = ["GRAPHLATHE_CACHE_DIR"]
+    assert str(found) in finished(server.http, job_id, "failed")["error"]["message"]
+
+
+def test_cancelling_ends_the_job_and_all_it_started(server, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    job_id = submit(server.http, troubled("hold", gate))
+    pids = holding(server.http, job_id)
+    assert server.http.get("/v1/workers").json()[0]["job_id"] == job_id
+    assert server.http.post(f"/v1/jobs/{job_id}/cancel").json()["status"] == "cancelled"
+    assert gone(*pids)
+    until(lambda: not list(server.data_dir.glob("work/*/*")))
+
+
+def test_a_job_survives_the_death_of_its_process_and_of_the_server(server, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    killed = submit(server.http, troubled("hold", gate))
+    os.kill(holding(server.http, killed)[0], signal.SIGKILL)
+    gate.unlink()
+    assert finished(server.http, killed)["attempts"] == 2
+
+    gate.touch()
+    orphaned = submit(server.http, troubled("hold", gate), use_cache=False)
+    pids = holding(server.http, orphaned)
+    server.kill()
+    assert gone(*pids)
+    gate.unlink()
+    server.start()
+    assert finished(server.http, orphaned)["attempts"] == 2
+    assert len(list(server.data_dir.glob("work/*"))) == 1
+
+
+def test_endless_headers_are_refused(server):
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), 30) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nX: " + b"x" * 70_000)
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_the_first_start_makes_a_private_key_and_shows_it_once(tmp_path):
+    server = Server(tmp_path, api_key="")
+    for _ in range(2):
+        server.start()
+        key = (server.data_dir / "api-key").read_text().strip()
+        try:
+            assert server.http.get("/v1/jobs").status_code == 401
+            assert server.http.get(
+                "/v1/jobs", headers={"Authorization": f"Bearer {key}"}
+            ).is_success
+        finally:
+            assert server.stop() == 0
+    assert server.log.read_text().count(key) == 1
+    assert f"{server.url}/login#key={key}" in server.log.read_text()
+    assert (server.data_dir / "api-key").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a mount namespace")
+def test_a_full_artifact_disk_refuses_clearly_and_recovers(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = 'mount -t tmpfs -o size=1m none "$0" && exec "$@"'
+    private = [require_program("unshare"), "-Urm", "sh", "-c", mount, str(disk)]
+    if subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not make a mount namespace")
+    server = Server(tmp_path, storage_url=disk.as_uri(), lease_seconds=4, max_attempts=1)
+    server.command[:0] = private
+    with server:
+        http = server.http
+        response = http.post("/v1/inputs", content=bytes(2**21))
+        assert (response.status_code, response.json()["error"]["code"]) == (507, "storage_full")
+        program = tiny()
+        http.post("/v1/programs", content=program)
+        # Takes every page that the program left.
+        filler = http.post("/v1/inputs", content=bytes(2**20 - -(-len(program) // 4096) * 4096))
+        assert filler.status_code == 201
+        program_id = http.get("/v1/programs").json()["items"][0]["id"]
+        request = {"program_id": program_id, "options": QUICK}
+        job = finished(http, http.post("/v1/jobs", json=request).json()["id"], "failed")
+        assert (job["error"]["code"], job["result"]) == ("storage_full", None)
+
+        http.delete(f"/v1/inputs/{filler.json()['id']}")
+        until(lambda: http.post("/v1/inputs", content=bytes(2**17)).is_success)
+        finished(http, http.post("/v1/jobs", json=request).json()["id"])
