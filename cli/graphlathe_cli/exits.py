@@ -9,6 +9,7 @@ THRESHOLD_MISSED = 3
 # By error code, so that a job fails with the same exit code locally and on a server.
 _BY_ERROR = {
     "invalid_options": USAGE,
+    "invalid_request": USAGE,
     "invalid_program": 4,
     "limit_exceeded": 5,
     "unsupported": 6,

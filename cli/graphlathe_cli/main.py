@@ -1,5 +1,6 @@
 """The `graphlathe` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -31,6 +32,8 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every encoding has the summary's arrows.
     try:
         app(arguments, prog_name="graphlathe")
     except graphlathe.GraphlatheError as error:

@@ -155,13 +155,14 @@ def optimize(
 
     outputs = {"--output": output, "--report": report_file, "--html": html_file}
     outputs["--module-map"] = module_map
-    sources = {"the program": program, "--inputs": inputs}
+    sources: dict[str, Path | str | None] = {"the program": program, "--inputs": inputs}
     sources |= {"--accelerator": accelerator, "--baseline": baseline}
     check_outputs(outputs, {flag: Path(path) for flag, path in sources.items() if path})
     earlier = find_report(baseline, server) if baseline else None
     limits = thresholds.Thresholds(min_speedup, max_transposes, earlier, max_regression)
 
-    arguments, job_page = {"inputs": inputs, "use_cache": not no_cache, **options}, None
+    arguments: dict[str, Any] = {"inputs": inputs, "use_cache": not no_cache, **options}
+    job_page = None
     with progress_bar() as progress:
         if server is None:
             report = _run_here(program, output, progress, custom_ops=custom_ops or (), **arguments)

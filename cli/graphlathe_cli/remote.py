@@ -51,7 +51,7 @@ def save_report(
     if as_json:
         write_text(as_json, report.model_dump_json(indent=2) + "\n")
     if as_html:
-        write_text(as_html, html.report_page(report, name, result and str(result)))
+        write_text(as_html, html.report_page(report, name, str(result) if result else None))
 
 
 def _job_row(job: Job) -> Row:

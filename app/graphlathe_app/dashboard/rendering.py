@@ -45,7 +45,7 @@ _templates.globals.update(
 )
 
 
-def render(template: str, status: int = 200, **context: Any) -> HTMLResponse:
+def render(template: str, status: int = 200, /, **context: Any) -> HTMLResponse:
     return HTMLResponse(_templates.get_template(template).render(context), status, _HEADERS)
 
 

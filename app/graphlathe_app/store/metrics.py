@@ -161,6 +161,7 @@ def summary(project_id: str, asked: Grouped) -> Query:
 
 
 def timeseries(project_id: str, asked: SeriesQuery, dialect: str) -> Query:
+    epoch: ColumnElement[Any]
     if dialect == "sqlite":
         epoch = cast(func.strftime(literal_column("'%s'"), jobs.c.created_at), Double)
     else:

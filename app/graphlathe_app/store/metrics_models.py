@@ -32,20 +32,24 @@ class Filters(BaseModel):
     model: Name | None = None
     tag: Name | None = None
     target: Target | None = None
-    format: Format | None = Field(None, description="As the job asked for it.")
+    format: Format | None = Field(default=None, description="As the job asked for it.")
     hardware: Name | None = None
-    threads: int | None = Field(None, ge=1, le=2**16)
+    threads: int | None = Field(default=None, ge=1, le=2**16)
     status: Status | None = None
     since: Moment | None = Field(
-        None, description="Submitted then or later; UTC if it has no zone."
+        default=None, description="Submitted then or later; UTC if it has no zone."
     )
-    until: Moment | None = Field(None, description="Submitted before then.")
+    until: Moment | None = Field(default=None, description="Submitted before then.")
 
 
 class Paged(Filters):
-    limit: int = Field(100, ge=1, le=1000)
-    cursor: str | None = Field(None, max_length=200, description="The `next` of the page before.")
-    output: Literal["json", "csv"] = Field("json", description="CSV holds the rows of every page.")
+    limit: int = Field(default=100, ge=1, le=1000)
+    cursor: str | None = Field(
+        default=None, max_length=200, description="The `next` of the page before."
+    )
+    output: Literal["json", "csv"] = Field(
+        default="json", description="CSV holds the rows of every page."
+    )
 
 
 class Grouped(Paged):
@@ -53,11 +57,13 @@ class Grouped(Paged):
 
 
 class SeriesQuery(Grouped):
-    interval: Interval = Field("day", description="In UTC; weeks start on Monday.")
+    interval: Interval = Field(default="day", description="In UTC; weeks start on Monday.")
 
 
 class PassesQuery(Grouped):
-    latest: int = Field(1000, ge=1, le=10**7, description="How many of the newest results to read.")
+    latest: int = Field(
+        default=1000, ge=1, le=10**7, description="How many of the newest results to read."
+    )
 
 
 class JobCounts(BaseModel):

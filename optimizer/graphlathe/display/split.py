@@ -65,8 +65,13 @@ def split_tables(split: SplitReport | None) -> list[Table]:
         _partitions(split),
         _table(
             "Fusion groups",
-            {"Group": "code", "Kind": "text", "Module": "code", "Operators": "code"}
-            | {"Traffic saved": "number"},
+            {
+                "Group": "code",
+                "Kind": "text",
+                "Module": "code",
+                "Operators": "code",
+                "Traffic saved": "number",
+            },
             (
                 [
                     group.name,
