@@ -2,8 +2,62 @@
 
 # Pass -> rule -> what it does.
 RULES: dict[str, dict[str, str]] = {
-    "simplify": {"dead-code": "Drop values that nothing reads."},
-    "conv-shuffle": {"conv-shuffle": "Move stride-by-stride blocks of the input into channels."},
+    "simplify": {
+        "dead-code": "Drop values that nothing reads.",
+        "constant-folding": "Compute ahead of time what does not depend on the inputs.",
+        "no-ops": "Drop operators that change nothing.",
+        "merge-views": "Merge permutes, reshapes and slices that follow their own kind.",
+        "common-subexpressions": "Compute equal expressions once.",
+    },
+    "fusion": {
+        "layer-norm": "Turn spelled-out layer norm into the operator.",
+        "rms-norm": "Turn spelled-out RMS norm into the operator.",
+        "activations": "Turn spelled-out GELU, SiLU and hard swish into the operators.",
+        "attention": "Turn spelled-out attention into the operator, and drop empty masks.",
+        "expand-bmm": "Let matrix products broadcast, instead of expanding an operand.",
+        "expand-elementwise": "Let elementwise operators broadcast, instead of expanding.",
+        "grouped-attention": "Let attention share keys and values, instead of repeating them.",
+        "linear": "Turn products with a constant matrix into linear layers.",
+        "view-chains": "Reduce a chain of reshapes and permutes to one permute.",
+    },
+    "algebra": {
+        "batch-norm": "Fold batch norm into a convolution or linear, or into a scale and shift.",
+        "fold-scales": "Fold per-channel scales and shifts into the layer before or after.",
+        "fold-pads": "Fold explicit zero padding into convolutions.",
+        "merge-branches": "Turn summed parallel branches into one convolution.",
+        "merge-linear": "Merge consecutive linear maps where that is cheaper.",
+        "cheaper-side": "Move a 1x1 convolution or linear across resizing, pooling or a cat.",
+        "early-slices": "Slice before computing, so nothing is computed only to be dropped.",
+        "permute-weights": "Absorb a reordering of features into the weights that read them.",
+    },
+    "channel-shuffle": {
+        "channel-shuffle": "Fold channel shuffles into the neighbouring weights.",
+    },
+    "siblings": {
+        "merge-siblings": "Turn layers on one input into one wider layer (timed).",
+    },
+    "convolutions": {
+        "conv-shuffle": "Space-to-depth for strided convolutions on few channels (timed).",
+        "subpixel-conv": "Convolve at low resolution, then pixel shuffle (timed).",
+        "winograd": "3x3 convolutions with fewer multiplications (timed).",
+    },
+    "edge": {
+        "spell-out": "Write norms, PReLU and pixel shuffle in operators that take any layout.",
+        "split-heads": "Project straight into attention heads, so that they need no transpose.",
+    },
+    "layout": {"channels-last": "Choose each tensor's memory order by a minimum cut."},
+    "tidy": {},
+    "kernels": {
+        "conv-kernel": "Pick a convolution's kernel, with its activation and residual (timed).",
+        "linear-kernel": "Pick a linear layer's kernel and weight order, likewise (timed).",
+        "pool-kernel": "Pick the kernel of a pooling or a mean (timed).",
+        "attention-kernel": "Pick the kernel of attention (timed).",
+        "scale-kernel": "Scale and shift in one operator (timed).",
+    },
+    "memory": {
+        "in-place": "Write elementwise results over inputs that nothing else reads.",
+        "dense-blocks": "Grow a chain of concatenations in one buffer.",
+    },
 }
 
 NAMES = sorted({*RULES, *(rule for rules in RULES.values() for rule in rules)})

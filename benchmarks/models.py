@@ -1,0 +1,54 @@
+"""Exports the benchmark models on first use, and keeps the files under `benchmarks/models/`."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from benchmarks import zoo
+from benchmarks.zoo import Builder, FirstOutput, from_timm, from_torchvision, image
+
+
+def _transformer(name: str, config: str, inputs: Builder | None = None, **settings) -> Builder:
+    def build() -> zoo.Example:
+        import transformers
+
+        model = getattr(transformers, name)(getattr(transformers, config)(**settings))
+        return FirstOutput(model), inputs() if inputs else (torch.randint(5, 20000, (1, 128)),)
+
+    return build
+
+
+ZOO = list(zoo.MODELS)
+# No rule was written or tuned while looking at these.
+UNSEEN: dict[str, Builder] = {
+    "efficientnet_b0": from_timm("efficientnet_b0"),
+    "regnety_016": from_timm("regnety_016"),
+    "ghostnet_100": from_timm("ghostnet_100"),
+    "poolformer_s12": from_timm("poolformer_s12"),
+    "levit_128": from_timm("levit_128"),
+    "mixer_s16": from_timm("mixer_s16_224"),
+    "inception_v3": from_timm("inception_v3", 299),
+    "resnext50": from_torchvision("resnext50_32x4d"),
+    "electra_small": _transformer("ElectraForSequenceClassification", "ElectraConfig"),
+    "mobilenet_v2": _transformer("MobileNetV2ForImageClassification", "MobileNetV2Config", image),
+}
+
+
+def exported(name: str, batch: int = 1) -> Path:
+    folder = Path(os.environ.get("GRAPHLATHE_BENCH_MODELS") or Path(__file__).parent / "models")
+    path = folder / f"{name}-{batch}.pt2"
+    if not path.exists():
+        torch.manual_seed(0)
+        model, inputs = (zoo.MODELS | UNSEEN)[name]()
+        zoo.make_realistic(model, inputs)
+        inputs = tuple(_batched(x, batch) for x in inputs)
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{os.getpid()}-{path.name}")
+        torch.export.save(torch.export.export(model, inputs), draft)
+        draft.replace(path)
+    return path
+
+
+def _batched(x: torch.Tensor, batch: int) -> torch.Tensor:
+    return torch.cat([x.roll(shift, -1) for shift in range(batch)])

@@ -1,0 +1,36 @@
+"""The arithmetic of a graph, in floating-point operations of its matrix products."""
+
+import math
+
+from torch.fx import Node
+
+from graphlathe.graph import Graph
+from graphlathe.nodes import arguments, is_tensor, operand, operator_name, shape
+
+
+def flops(graph: Graph, node: Node) -> int:
+    """Two for each multiply-add of a convolution, linear layer, matrix product or attention."""
+    name = operator_name(node).rpartition(".")[2]
+    if node.op != "call_function" or not is_tensor(node):
+        return 0
+
+    def sizes(x: Node) -> list[int]:
+        return list(map(graph.tuned, shape(x)))
+
+    if "convolution" in name or name in ("conv1d", "conv2d", "conv3d"):
+        given = arguments(node)
+        x, weight = given.get("X") or operand(node), given.get("W") or given["weight"]
+        spread = given.get("transposed") or "transpose" in name
+        return 2 * graph.elements(x if spread else node) * math.prod(sizes(weight)[1:])
+    if name in ("linear", "_linear_pointwise", "matmul", "mm", "bmm"):
+        return 2 * graph.elements(node) * sizes(operand(node))[-1]
+    if name in ("addmm", "baddbmm"):
+        return 2 * graph.elements(node) * sizes(operand(node, 1))[-1]
+    if name == "scaled_dot_product_attention":
+        query, key = operand(node), operand(node, 1)
+        return 2 * sizes(key)[-2] * (graph.elements(query) + graph.elements(node))
+    return 0
+
+
+def total_flops(graph: Graph) -> int:
+    return sum(flops(part, node) for part in graph.with_bodies() for node in part.fx.nodes)

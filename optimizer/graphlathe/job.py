@@ -1,0 +1,88 @@
+"""What the engine hands to a format's `build`, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from graphlathe.graph import Graph
+from graphlathe.inputs import Sizes
+from graphlathe.interface import Call, convert_inputs
+from graphlathe.limits import Limits
+from graphlathe.measure import interleave, paired
+from graphlathe.options import Format, Options, Target
+from graphlathe.partition_report import SplitReport
+from graphlathe.report import Candidate, InterfaceChange, PassReport, Timing, Verification
+from graphlathe.running import own_copy
+from graphlathe.tuning import Tuner
+from graphlathe.verify import Checker
+
+Progress = Callable[[str, float], None]
+
+
+@dataclass
+class Job:
+    upload: ExportedProgram
+    # The same with no in-place operators; writes to inputs and buffers are outputs.
+    functional: ExportedProgram
+    options: Options
+    target: Target
+    device: str
+    # The call that is tuned for and timed, and its dynamic sizes.
+    workload: Call
+    sizes: Sizes
+    checker: Checker
+    tuner: Tuner
+    # Scratch space, removed with the result.
+    folder: Path
+    progress: Progress
+    limits: Limits | None = None
+    custom_ops: Sequence[str] = ()
+
+    def bind(
+        self, run: Callable[..., Any], changes: Sequence[InterfaceChange] = ()
+    ) -> Callable[[], Any]:
+        """`run` on its own copy of the workload."""
+        args, kwargs = convert_inputs(self.upload, changes, own_copy(self.workload))
+        return partial(run, *args, **kwargs)
+
+    def time(self, run: Callable[..., Any], changes: Sequence[InterfaceChange] = ()) -> Timing:
+        """`run` against the upload."""
+        calls = [self.bind(self.checker.upload_module()), self.bind(run, changes)]
+        return paired(*interleave(calls, self.device))
+
+
+@dataclass
+class Optimized:
+    """Our graph: saved, loaded again and checked."""
+
+    program: ExportedProgram
+    path: Path
+    # Gives the loaded program as a callable in its initial state.
+    module: Callable[[], Callable[..., Any]]
+    # For describing the program; it holds no weights.
+    graph: Graph
+    passes: list[PassReport]
+    verification: Verification
+    interface: list[InterfaceChange] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Delivery:
+    """A finished result. A dry run has no path, timing or verification."""
+
+    format: Format
+    path: Path | None
+    optimized: Optimized
+    timing: Timing | None
+    verification: Verification | None
+    needs: list[str]
+    notes: list[str] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)
+    split: SplitReport | None = None
+    # Node name in `optimized.program` -> its partition or fusion group.
+    groups: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""The passes. They share the helpers of the library, and never import each other."""

@@ -1,0 +1,133 @@
+"""Rewrites a graph to its solved plans.
+
+A node that changes order is wrapped in permutes. Where neighbours agree the wrappers cancel, so
+what is left is the transposes that the solver paid for.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from graphlathe.graph import Graph
+from graphlathe.nodes import (
+    Order,
+    arguments,
+    axes_of,
+    channels_last,
+    constant,
+    inverse,
+    is_tensor,
+    op,
+    operand,
+    rank,
+    shape,
+)
+from graphlathe.passes.layout.frames import Frame, Port
+from graphlathe.passes.layout.handlers import RESHAPE
+from graphlathe.passes.layout.problem import Problem
+from graphlathe.pins import dense, pin
+
+
+def apply_plans(graph: Graph, problem: Problem) -> None:
+    if problem.eager:
+        _insert_copies(graph, problem)
+    for frame in problem.frames:
+        if frame.must:
+            frame.node.meta["channels_last"] = frame.changed
+        if not frame.changed:
+            continue
+        with graph.before(frame.node):
+            if not _stays_as_written(frame, problem.eager):
+                _respell(graph, frame)
+            elif problem.eager:
+                _store_constants_likewise(graph, frame)
+
+
+def _stays_as_written(frame: Frame, eager: bool) -> bool:
+    assert frame.handler is not None
+    if frame.either:
+        return True
+    usual = len(frame.plan) in (4, 5) and frame.plan == channels_last(len(frame.plan))
+    kept = frame.handler.keeps == "any" or (frame.handler.keeps == "channels-last" and usual)
+    # Among operators that are rewritten anyway, one that is not would need wrappers of its own.
+    return eager and kept and (usual or frame.tail > 0)
+
+
+def _insert_copies(graph: Graph, problem: Problem) -> None:
+    """In PyTorch a permute moves nothing, so a conversion has to be asked for."""
+    for value in problem.values.values():
+        for readers in value.conversions().values():
+            readers = [
+                use for use in readers if use.port.frame.handler or op(use.port.frame.node) is pin
+            ]
+            if not any(use.port.frame.handler for use in readers):
+                continue
+            with graph.before(min(use.port.frame.node for use in readers)):
+                copy = dense(graph, value.node, readers[0].order())
+                for use in readers:
+                    node = use.port.frame.node
+                    node.replace_input_with(use.port.tensor, graph.permute(copy, use.view))
+            graph.prune(use.port.tensor for use in readers)
+
+
+def _store_constants_likewise(graph: Graph, frame: Frame) -> None:
+    """PyTorch's kernels give their result the order of their operands, weights included."""
+    count = len(frame.plan)
+    for x in frame.node.all_input_nodes:
+        if (held := constant(x)) is not None and held.dim() == count and not frame.tail:
+            moved = held.permute(frame.plan).clone(memory_format=torch.contiguous_format)
+            frame.node.replace_input_with(
+                x, graph.constant(moved.permute(inverse(frame.plan)), x.name)
+            )
+            graph.prune([x])
+
+
+def _respell(graph: Graph, frame: Frame) -> None:
+    node, handler = frame.node, frame.handler
+    assert handler is not None
+    given = arguments(node)
+    whole = max((*frame.inputs, *frame.outputs), key=lambda port: len(port.labels)).order(
+        frame.plan
+    )
+    changes: dict[str, Any] = {}
+    for name in {port.argument for port in frame.inputs if port.argument}:
+        if handler is RESHAPE:
+            changes[name] = graph.permute(given[name], frame.inputs[0].order(frame.plan))
+        elif isinstance(given[name], Node):
+            changes[name] = _in_order(graph, given[name], whole)
+        else:
+            changes[name] = [_in_order(graph, x, whole) for x in given[name]]
+    for name in handler.axes:
+        if given.get(name) not in (None, [], ()):
+            moved = [whole.index(axis) for axis in axes_of(given[name], len(whole))]
+            changes[name] = moved[0] if isinstance(given[name], int) else moved
+    for name in handler.per_axis:
+        changes[name] = [given[name][axis] for axis in frame.outputs[0].order(frame.plan)]
+    if handler.remap:
+        changes |= handler.remap(given, whole)
+    new = graph.again(node, **changes)
+    new.meta["reordered"] = True
+    if "site" in node.meta:
+        orders = {port.argument: list(whole) for port in frame.inputs if port.argument}
+        new.meta["site"] = {**node.meta["site"], "orders": orders}
+    graph.replace({port.tensor: _restored(graph, new, port) for port in frame.outputs})
+
+
+def _in_order(graph: Graph, x: Node, order: Order) -> Node:
+    """`x` to go with a tensor whose axes are in `order`; lower ranks align at the end."""
+    missing = len(order) - rank(x)
+    if missing and all(size == 1 for size in shape(x)):
+        return x
+    moved = graph.permute(x, [axis - missing for axis in order if axis >= missing])
+    sizes = [shape(x)[axis - missing] if axis >= missing else 1 for axis in order]
+    while len(sizes) > rank(x) and sizes[0] == 1:
+        del sizes[0]
+    return graph.reshape(moved, sizes)
+
+
+def _restored(graph: Graph, new: Node, port: Port) -> Node:
+    if not is_tensor(new):
+        new = graph.call(operator.getitem, new, operand(port.tensor, 1))
+    return graph.permute(new, inverse(port.order(port.frame.plan)))

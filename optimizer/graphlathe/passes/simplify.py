@@ -1,0 +1,238 @@
+"""Removes work that changes nothing, is done twice, or can be done ahead of time."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from graphlathe.graph import Decline, Graph, is_erased
+from graphlathe.nodes import (
+    arguments,
+    aten,
+    constant,
+    dtype,
+    is_pure,
+    is_static,
+    is_tensor,
+    op,
+    operand,
+    operator_name,
+    rank,
+    shape,
+    tensors_in,
+    value,
+)
+from graphlathe.pins import pin
+from graphlathe.rewrite import Context, Rules, apply_rules
+from graphlathe.shapes import moves_data
+from graphlathe.torch_private import OpOverload, expression
+
+RULES = Rules()
+# How much larger than its inputs one folded constant may be, and all of them together.
+MOST_GROWTH = 4 * 2**20
+MOST_TOTAL_GROWTH = 64 * 2**20
+_READ_ONLY_A_SHAPE = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_ones}
+_READ_ONLY_A_SHAPE |= {aten.new_zeros, aten.new_full}
+
+
+def simplify(graph: Graph, context: Context) -> None:
+    if context.allows("dead-code"):
+        for node in reversed(graph.nodes):
+            if not is_erased(node) and (count := graph.prune([node])):
+                context.record("dead-code", node, f"{count} unread")
+    if context.allows("constant-folding"):
+        _fold_constants(graph, context)
+    apply_rules(graph, context, RULES)
+    if context.allows("common-subexpressions"):
+        _share(graph, context)
+
+
+def _share(graph: Graph, context: Context) -> None:
+    first: dict[Any, Node] = {}
+    for node in graph.nodes:
+        if is_erased(node) or op(node) in (None, pin) or not is_pure(node):
+            continue
+        # By their text, since 1, 1.0 and True are equal yet give other types, as 0.0 and -0.0 do signs.
+        key = (node.target, repr(map_aggregate((node.args, node.kwargs), _identity)))
+        if (earlier := first.setdefault(key, node)) is not node and not is_erased(earlier):
+            context.record("common-subexpressions", node)
+            graph.replace({node: earlier})
+
+
+def _identity(given: Any) -> Any:
+    if not isinstance(given, Node):
+        return given
+    held = constant(given)
+    if held is None:
+        return given.name
+    if held.numel() == 1:
+        return f"{held.item()} {held.dtype} {held.shape} {held.device}"
+    return f"{held.data_ptr()} {held.dtype} {held.shape} {held.stride()}"
+
+
+def _fold_constants(graph: Graph, context: Context) -> None:
+    allowance = MOST_TOTAL_GROWTH
+    for node in graph.nodes:
+        if is_erased(node) or not _foldable(node):
+            continue
+        results = tensors_in(node)
+        read = sum(_source(x).nbytes for x in node.all_input_nodes if _source(x) is not None)
+        growth = sum(result.numel() * result.itemsize for result in results) - read
+        if growth > min(MOST_GROWTH, allowance):
+            context.refuse("constant-folding", node, f"it would add {growth / 2**20:.0f} MiB")
+            continue
+        try:
+            folded = op(node)(*map_arg(node.args, _known), **map_arg(node.kwargs, _known))
+        except (RuntimeError, IndexError):
+            continue  # In a branch that is never taken, an operator may well fail.
+        allowance -= max(growth, 0)
+        items = (
+            {node: folded} if is_tensor(node) else {i: folded[operand(i, 1)] for i in node.users}
+        )
+        context.record("constant-folding", node)
+        with graph.before(node):
+            graph.replace({old: graph.constant(new.contiguous()) for old, new in items.items()})
+
+
+def _foldable(node: Node) -> bool:
+    target = op(node)
+    # An expand is free, so it is folded only as part of what reads it. Quantized weights stay so.
+    if not isinstance(target, OpOverload) or target.namespace != "aten" or not is_pure(node):
+        return False
+    if target is aten.expand.default or "quantize" in operator_name(node):
+        return False
+    results = tensors_in(node)
+    if not results or not all(is_static(list(map(expression, r.shape))) for r in results):
+        return False
+    if any(result.layout != torch.strided for result in results):
+        return False
+    if not is_tensor(node) and any(op(item) is not operator.getitem for item in node.users):
+        return False
+    if target.overloadpacket in _READ_ONLY_A_SHAPE:
+        return node.all_input_nodes == [operand(node)] and is_static(shape(operand(node)))
+    return all(_source(x) is not None for x in node.all_input_nodes)
+
+
+def _source(node: Node) -> Any:
+    if op(node) is aten.expand.default and is_static(shape(node)):
+        return _source(operand(node))
+    return constant(node)
+
+
+def _known(node: Node) -> torch.Tensor:
+    held = _source(node)
+    if held is None:
+        held = torch.zeros((), dtype=dtype(node), device=value(node).device)
+    return held.expand(shape(node))
+
+
+def _unchanged(node: Node, x: Any) -> Node | None:
+    same = is_tensor(x) and shape(x) == shape(node) and dtype(x) == dtype(node)
+    return x if same and value(x).device == value(node).device else None
+
+
+def _is_all(given: Any, number: int) -> bool:
+    held = constant(given)
+    if held is None:
+        return not isinstance(given, Node) and bool(given == number)
+    return (
+        held.numel() > 0
+        and bool(held[(0,) * held.dim()] == number)
+        and bool((held == number).all())
+    )
+
+
+@RULES.add("no-ops", aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+def neutral_operand(graph: Graph, node: Node, context: Context) -> Node | None:
+    """x + 0, x - 0, x * 1 and x / 1, where they change neither shape nor type."""
+    neutral = int(op(node) in (aten.mul.Tensor, aten.div.Tensor))
+    left, right = node.args[:2]
+    if _is_all(right, neutral):
+        return _unchanged(node, left)
+    commutes = op(node) in (aten.add.Tensor, aten.mul.Tensor) and not node.kwargs
+    return _unchanged(node, right) if commutes and _is_all(left, neutral) else None
+
+
+@RULES.add("no-ops", aten.expand.default, aten.repeat.default)
+def same_shape(graph: Graph, node: Node, context: Context) -> Node | None:
+    return _unchanged(node, operand(node))
+
+
+@RULES.add("no-ops", aten.constant_pad_nd.default)
+def no_padding(graph: Graph, node: Node, context: Context) -> Node | None:
+    return operand(node) if all(side == 0 for side in operand(node, 1)) else None
+
+
+@RULES.add("no-ops", aten.upsample_bilinear2d.vec, aten.upsample_nearest2d.vec)
+def same_size(graph: Graph, node: Node, context: Context) -> Node | None:
+    factors = arguments(node)["scale_factors"] or ()
+    return _unchanged(node, operand(node)) if all(factor == 1 for factor in factors) else None
+
+
+@RULES.add("no-ops", aten.cat.default)
+def single_part(graph: Graph, node: Node, context: Context) -> Node | None:
+    parts = [part for part in operand(node) if 0 not in shape(part)]
+    if len(parts) == 1:
+        return _unchanged(node, parts[0])
+    if 0 < len(parts) < len(operand(node)) and all(dtype(p) == dtype(node) for p in parts):
+        return graph.again(node, tensors=parts)
+    return None
+
+
+@RULES.add("no-ops", aten.relu.default, aten.abs.default)
+def idempotent(graph: Graph, node: Node, context: Context) -> Node | None:
+    return operand(node) if op(operand(node)) is op(node) else None
+
+
+@RULES.add("no-ops", aten.sym_size.int)
+def size_from_inputs(graph: Graph, node: Node, context: Context) -> Node | None:
+    """A tensor whose size is read would look shared, and could not be fused."""
+    if operand(node).op == "placeholder":
+        return None
+    try:
+        size = graph.size(expression(value(node)))
+    except Decline:
+        return None
+    return size if isinstance(size, Node) else None
+
+
+@RULES.add("no-ops", aten.masked_fill.Scalar)
+def nothing_masked(graph: Graph, node: Node, context: Context) -> Node | None:
+    mask = _source(operand(node, 1))
+    return _unchanged(node, operand(node)) if mask is not None and not mask.any() else None
+
+
+@RULES.add("merge-views", aten.permute.default)
+def merge_permutes(graph: Graph, node: Node, context: Context) -> Node | None:
+    """Permutes compose, and one that moves only size-1 axes is a reshape."""
+    x, order = operand(node), operand(node, 1)
+    if op(x) is aten.permute.default:
+        return graph.permute(x, order)
+    return None if moves_data(order, shape(x)) else graph.reshape(x, shape(node))
+
+
+@RULES.add("merge-views", aten.reshape.default)
+def merge_reshapes(graph: Graph, node: Node, context: Context) -> Node | None:
+    x = operand(node)
+    if shape(x) == shape(node):
+        return x
+    return graph.again(node, self=operand(x)) if op(x) is aten.reshape.default else None
+
+
+@RULES.add("merge-views", aten.slice.Tensor)
+def merge_slices(graph: Graph, node: Node, context: Context) -> Node | None:
+    outer, x = arguments(node), operand(node)
+    if op(x) is not aten.slice.Tensor or (inner := arguments(x))["dim"] != outer["dim"]:
+        return None
+    axis = outer["dim"] % rank(x)
+    if (
+        not is_static([shape(operand(x))[axis]])
+        or len(x.all_input_nodes + node.all_input_nodes) > 2
+    ):
+        return None
+    kept = range(shape(operand(x))[axis])
+    for given in (inner, outer):
+        kept = kept[given["start"] : given["end"] : given["step"]]
+    return graph.slice(operand(x), axis, kept.start, kept.stop, kept.step)

@@ -1,0 +1,102 @@
+"""The engine's uses of torch's private API. (The archive reader keeps its own.)"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from copy import deepcopy
+from typing import Any
+
+import sympy
+import torch
+import torch.utils._pytree as pytree
+from torch._export.verifier import TrainingIRVerifier
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
+
+__all__ = [
+    "FakeTensorMode",
+    "FloorDiv",
+    "HigherOrderOperator",
+    "Max",
+    "Min",
+    "Mod",
+    "OpOverload",
+    "PythonMod",
+    "pytree",
+]
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
+    fakes = (value for value in pytree.tree_leaves(values) if isinstance(value, FakeTensor))
+    return next((fake.fake_mode for fake in fakes), None) or FakeTensorMode()
+
+
+@contextmanager
+def inferring(mode: FakeTensorMode) -> Iterator[None]:
+    """Run operators for their shapes alone, without narrowing any dynamic size."""
+    with mode, mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
+        yield
+
+
+def expression(size: Any) -> Any:
+    """A size as a Python number or a SymPy expression. Comparing those adds no guard."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    found = size.node.expr
+    return int(found) if isinstance(found, sympy.Integer) else found
+
+
+def traced_size(size: Any) -> int:
+    """What a size was when the program was exported."""
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+def guards(program: ExportedProgram) -> list[str]:
+    return list(program._guards_code)
+
+
+def functionalize(program: ExportedProgram) -> ExportedProgram:
+    functional = program.run_decompositions({})
+    # Retracing forgets the guards of a loaded program.
+    functional._guards_code = guards(program)
+    return functional
+
+
+def assemble(
+    like: ExportedProgram,
+    module: torch.fx.GraphModule,
+    signature: ExportGraphSignature,
+    state: dict[str, Any],
+    constants: dict[str, Any],
+    guard_code: list[str],
+    sample: Any,
+) -> ExportedProgram:
+    """A program with the calling convention of `like`, without tracing anything."""
+    program = ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=signature,
+        state_dict=state,
+        range_constraints=deepcopy(like.range_constraints),
+        # Signatures of inner modules name nodes that rewrites remove.
+        module_call_graph=like.module_call_graph[:1],
+        example_inputs=sample,
+        constants=constants,
+        verifiers=[TrainingIRVerifier],
+    )
+    program._guards_code = guard_code
+    return program
+
+
+def executed_copies(profile: torch.profiler.profile) -> Iterator[tuple[Any, Any, str]]:
+    """The shapes and strides of both sides, and the element type, of each recorded copy."""
+    assert profile.profiler is not None and profile.profiler.kineto_results is not None
+    events: Any = profile.profiler.kineto_results.events()
+    for event in events:
+        if event.name() == "aten::copy_":
+            yield event.shapes()[:2], event.structured_input_strides()[:2], event.dtypes()[0]
