@@ -18,4 +18,7 @@ class Service:
     @classmethod
     def open(cls, settings: Settings) -> "Service":
         settings.folder()
+        if not settings.database_url:
+            # It holds the secret that signs cookies, and others may be able to read the folder.
+            (settings.data_dir / "graphlathe.db").touch(0o600)
         return cls(settings, database.connect(settings.database), Artifacts(settings.storage))

@@ -181,7 +181,8 @@ def test_the_first_start_makes_a_private_key_and_shows_it_once(tmp_path):
             assert server.stop() == 0
     assert server.log.read_text().count(key) == 1
     assert f"{server.url}/login#key={key}" in server.log.read_text()
-    assert (server.data_dir / "api-key").stat().st_mode & 0o077 == 0
+    for name in ("api-key", "graphlathe.db"):
+        assert (server.data_dir / name).stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a mount namespace")

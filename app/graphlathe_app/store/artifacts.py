@@ -4,10 +4,12 @@ import errno
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import IO
 from urllib.parse import unquote, urlsplit
 
 from obstore.exceptions import BaseError
@@ -67,12 +69,18 @@ class Artifacts:
 
     def stream(self, key: str, span: tuple[int, int] | None = None) -> Iterator[memoryview]:
         """The object's bytes, or those in `span`. A missing object fails here, not on reading."""
+        found: Iterable[bytes]
         with _translated(key):
-            found = self._store.get(key, options={"range": span} if span else {})
+            if self.folder:
+                # The library reads a local file 8 KiB at a time, at a fraction of the speed.
+                found = _read((self.folder / key).open("rb"), *(span or (0, sys.maxsize)))
+            else:
+                response = self._store.get(key, options={"range": span} if span else {})
+                found = response.stream(min_chunk_size=CHUNK)
 
         def chunks() -> Iterator[memoryview]:
             with _translated(key):
-                for chunk in found.stream(min_chunk_size=CHUNK):
+                for chunk in found:
                     yield memoryview(chunk)
 
         return chunks()
@@ -101,6 +109,13 @@ class Artifacts:
         """Raise `Unavailable` unless the store answers."""
         with _translated("probe"):
             self._store.list_with_delimiter("probe")
+
+
+def _read(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
+    with file:
+        file.seek(start)
+        while chunk := file.read(min(CHUNK, end - file.tell())):
+            yield chunk
 
 
 @contextmanager
