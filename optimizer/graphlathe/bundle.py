@@ -120,6 +120,7 @@ class Signature(_Part):
     argument_names: list[str] = []
     input_tree: str = Field(description="A serialized torch pytree of (args, kwargs).")
     output_tree: str
+    named_tuples: dict[str, list[str]] = Field({}, description="Their fields, by type name.")
 
 
 class Manifest(_Part):

@@ -42,3 +42,30 @@ def _sharing(leaves):
 
 def _address(leaf):
     return leaf.untyped_storage().data_ptr() if isinstance(leaf, torch.Tensor) else None
+
+
+class Small(torch.nn.Module):
+    """A convolution, a norm and a linear layer, with a written buffer and a keyword input."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.norm = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)
+        self.head = torch.nn.Linear(8, 4)
+        self.norm.running_var.uniform_(0.5, 2)
+        self.register_buffer("calls", torch.zeros(()))
+        self.eval()
+
+    def forward(self, x, *, gain):
+        self.calls.add_(1)
+        maps = self.norm(self.conv(x)).relu()
+        return {"scores": self.head(maps.mean((2, 3))) * gain + self.calls, "row": maps[:, :, 0]}
+
+
+def small_call(batch=2, device="cpu"):
+    return (torch.randn(batch, 3, 8, 8, device=device),), {"gain": torch.rand(4, device=device)}
+
+
+def small_program():
+    sizes = {"x": {0: torch.export.Dim("batch", max=8)}, "gain": None}
+    return torch.export.export(Small(), *small_call(), dynamic_shapes=sizes)

@@ -40,6 +40,7 @@ def of(function, args, dynamic=None):
 @pytest.mark.parametrize(
     "name",
     [
+        "pixel_shuffle_between_convs",
         "mutated_buffer_is_not_a_constant",
         "in_place_writes_keep_their_order",
         "outputs_that_alias_or_must_not",

@@ -24,6 +24,7 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
 
 from graphlathe import bundle
 from graphlathe.bundle import Output, Result, Signature, Symbol, Value, View
@@ -47,19 +48,30 @@ class Flat:
             torch.save(self.state, folder / STATE_FILE)
 
 
-def flatten(program: ExportedProgram) -> Flat:
-    """Flatten a program, which is left unchanged and shares its weights with the flat one."""
+def flatten(program: ExportedProgram, upload: ExportedProgram | None = None) -> Flat:
+    """Flatten a program, which is left unchanged and shares its weights with the flat one.
+
+    `upload` is what a functional program was made from. If that wrote in place, a view of a
+    written value is a view of the input or buffer itself.
+    """
     guards, examples = _guards(program), program.example_inputs
     names = _argument_names(program)
-    writes_in_place = _writes_in_place(program.graph_module)
-    if writes_in_place:
+    writes_in_place = _writes_in_place((upload or program).graph_module)
+    if _writes_in_place(program.graph_module):
         program = program.run_decompositions({})
     module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
+    for old, new in zip(program.graph.nodes, module.graph.nodes, strict=True):
+        if old.op == "placeholder":
+            new.name = old.name  # Copying renames `input`, as it does any builtin's name.
     weights = {**program.state_dict, **program.constants}
     out_specs = program.graph_signature.output_specs
     if any(spec.kind == OutputKind.TOKEN for spec in out_specs):
         raise Unsupported("the program calls an operator with side effects, which needs PyTorch")
     written = {spec.target for spec in out_specs if spec.kind != OutputKind.USER_INPUT_MUTATION}
+    memory = Counter(held.untyped_storage().data_ptr() for held in weights.values() if held.numel())
+    for name in written & weights.keys():
+        if memory[weights[name].untyped_storage().data_ptr()] > 1:
+            raise Unsupported(f"the program writes to {name}, whose memory another buffer shares")
 
     placeholders = module.graph.find_nodes(op="placeholder")
     specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
@@ -113,6 +125,7 @@ def flatten(program: ExportedProgram) -> Flat:
         argument_names=names,
         input_tree=pytree.treespec_dumps(program.call_spec.in_spec),
         output_tree=pytree.treespec_dumps(program.call_spec.out_spec),
+        named_tuples=_named_tuples(program.call_spec.in_spec, program.call_spec.out_spec),
     )
     call = ModuleCallSignature(
         inputs=[],
@@ -305,6 +318,16 @@ def _argument_names(program: ExportedProgram) -> list[str]:
     return [*names[: len(args)], *kwargs]
 
 
+def _named_tuples(*trees: Any) -> dict[str, list[str]]:
+    found = {}
+    for tree in trees:
+        if pytree.is_namedtuple_class(tree.context):
+            name = pytree.SUPPORTED_SERIALIZED_TYPES[tree.context].serialized_type_name
+            found[name] = list(tree.context._fields)
+        found |= _named_tuples(*tree.children())
+    return found
+
+
 def _numbered_arguments(program: ExportedProgram) -> Any:
     spec = program.call_spec.in_spec
     return spec.unflatten(range(spec.num_leaves))
@@ -348,7 +371,7 @@ def _name(constant: object) -> str:
 def _size(size: Any) -> int | str:
     if isinstance(size, int) or size.node.expr.is_Integer:
         return int(size)
-    return str(size.node.expr)
+    return str(PythonPrinter().doprint(size.node.expr))
 
 
 def _typical(size: int | torch.SymInt) -> int:

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
+from graphlathe.archive import grammar, stand_ins
 from graphlathe.bundle import Input, Output, Result, Signature, Value
 from graphlathe.errors import GraphlatheError, InvalidProgram
 
@@ -50,8 +52,8 @@ class Restored:
         self.call = call
         self.signature = signature
         self.state = [buffer.clone() for buffer in state]
-        self._input_tree = _load_tree(signature.input_tree)
-        self._output_tree = _load_tree(signature.output_tree)
+        self._input_tree = _load_tree(signature.input_tree, signature.named_tuples)
+        self._output_tree = _load_tree(signature.output_tree, signature.named_tuples)
         args, kwargs = self._input_tree.unflatten(range(len(signature.inputs)))
         self._positional = signature.argument_names[: len(args)]
         self._plain = not kwargs and all(isinstance(arg, int) for arg in args)
@@ -126,6 +128,8 @@ class Restored:
         for result, described, strides in zip(
             raw, self.signature.results, self._strides, strict=True
         ):
+            if result.is_cpu and described.device != "cpu":
+                result = result.to(described.device)
             if not described.writes and result.stride() != strides:
                 result = _with_strides(result, described)
             if (address := result.untyped_storage().data_ptr()) in taken:
@@ -186,8 +190,20 @@ def _with_strides(result: Tensor, described: Result) -> Tensor:
     return result.as_strided(result.shape, described.strides) if described.strides else result
 
 
-def _load_tree(text: str) -> Any:
-    return pytree.treespec_loads(text)
+def _load_tree(text: str, named_tuples: dict[str, list[str]]) -> Any:
+    stand_ins.provide(
+        {  # type: ignore[typeddict-item]
+            "module_call_graph": [{"signature": {"in_spec": text, "out_spec": text}}],  # type: ignore[typeddict-item]
+            "treespec_namedtuple_fields": {
+                name: {"field_names": fields} for name, fields in named_tuples.items()
+            },
+        }
+    )
+    stand_ins.forget_parsed_specs()
+    try:
+        return pytree.treespec_loads(text)
+    finally:
+        stand_ins.forget_parsed_specs()
 
 
 def _check(signature: Signature, leaves: Sequence[Any]) -> None:
@@ -264,4 +280,8 @@ def _span(tensor: Tensor) -> tuple[int, int]:
 
 
 def _evaluate(text: str, leaves: Sequence[Any]) -> Any:
-    return eval(text, {"L": {"inputs": leaves}, "math": math, "torch": torch})
+    try:
+        code = grammar.guard(text)
+    except ValueError as error:
+        raise InvalidProgram(f"the manifest's {error}") from None
+    return eval(code, {**SYMPY_INTERP, "L": {"inputs": leaves}, "math": math, "inf": math.inf})

@@ -1,0 +1,44 @@
+"""Whichever format runs this program fastest on this machine."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from graphlathe import runtimes
+from graphlathe.errors import GraphlatheError
+from graphlathe.job import Delivery, Job
+from graphlathe.report import Candidate
+from graphlathe.runtimes import pt2, race
+from graphlathe.runtimes.entries import Entry
+
+
+def build(job: Job) -> Delivery:
+    def early(stage: str, fraction: float) -> None:
+        job.progress(stage, 0.1 + 0.4 * fraction)
+
+    plain = _finished("torch", pt2.build, replace(job, progress=early))
+    field = race.first_heat(job, ["aoti", "onnx"], [plain])
+    field += race.second_heat(job, field)
+    if not any(entry.run for entry in field if entry.candidate.runtime == "aoti"):
+        # What cannot be compiled whole may still be compiled in groups.
+        from graphlathe.runtimes import split
+
+        options = job.options.model_copy(update={"format": "split", "accelerator": "fuser"})
+        field.append(_finished("fuser", split.build, replace(race.quiet(job), options=options)))
+    return race.finish(job, field)
+
+
+def _finished(runtime: str, build: Callable[[Job], Delivery], job: Job) -> Entry:
+    entry, start = Entry(Candidate(runtime=runtime, graph="optimized")), time.perf_counter()
+    try:
+        delivery = build(job)
+    except GraphlatheError as error:
+        entry.candidate.failure = str(error)
+        return entry
+    assert delivery.path and delivery.verification
+    entry.candidate.build_seconds = time.perf_counter() - start
+    entry.candidate.max_error = delivery.verification.max_error
+    is_plain = delivery.format == "pt2"
+    entry.run = delivery.optimized.module() if is_plain else runtimes.load(delivery.path)
+    entry.changes, entry.finished = delivery.optimized.interface, delivery
+    return entry

@@ -1,0 +1,151 @@
+"""Races runtimes, each on our graph and on the upload, and delivers the fastest that is right.
+
+A first heat has each runtime at its usual settings. What the tuning budget allows then goes to
+other settings and other forms of our graph, for the runtimes that are still in contention.
+"""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from graphlathe import bundle, runtimes
+from graphlathe.errors import Unsupported, VerificationFailed
+from graphlathe.job import Delivery, Job
+from graphlathe.measure import latency, paired
+from graphlathe.optimized import optimize_graph, unchanged
+from graphlathe.report import Candidate
+from graphlathe.runtimes import entries
+from graphlathe.runtimes.entries import Compiled, Entry, Plan, describe
+from graphlathe.runtimes.turns import take_turns
+from graphlathe.runtimes.variants import variants
+
+log = logging.getLogger("graphlathe")
+
+# As multiples of the leader's time: who gets further builds, and who gets further timing.
+_IN_CONTENTION = 1.3
+_TOO_CLOSE_TO_CALL = 1.15
+_SECONDS = 1.5
+
+
+def deliver_fastest(job: Job, formats: Sequence[Compiled]) -> Delivery:
+    field = first_heat(job, formats)
+    return finish(job, field + second_heat(job, field))
+
+
+def first_heat(job: Job, formats: Sequence[Compiled], plain: Sequence[Entry] = ()) -> list[Entry]:
+    """`plain` entries are finished .pt2 results. The upload in PyTorch always comes first."""
+    upload = Entry(
+        Candidate(runtime="torch", graph="uploaded", max_error=0, build_seconds=0),
+        job.checker.upload_module(),
+    )
+    field, plans = [upload, *plain], []
+    for name in formats:
+        try:
+            plans.append(Plan(name, optimize_graph(quiet(job), name)))
+        except VerificationFailed as error:
+            field.append(Entry(Candidate(runtime=name, graph="optimized", failure=str(error))))
+        plans.append(Plan(name, None))
+    job.progress("compile", 0.5)
+    return field + entries.build(job, plans, [entry for entry in field if entry.run])
+
+
+def second_heat(job: Job, field: Sequence[Entry]) -> list[Entry]:
+    ours = [entry for entry in field if entry.run and entry.plan and entry.plan.optimized]
+    if not ours or job.options.tuning_seconds <= 0:
+        return []
+    job.progress("race", 0.7)
+    running = [entry for entry in field[1:] if entry.run]
+    _time(job, running, seconds=_SECONDS / 3, least=3)
+    limit = _IN_CONTENTION * min(map(_median, running))
+    leaders: dict[str, Entry] = {}
+    for entry in sorted(ours, key=_median):
+        if entry.plan and _median(entry) <= limit:
+            leaders.setdefault(entry.plan.format, entry)
+    return entries.build(job, list(_affordable(job, list(leaders.values()))))
+
+
+def finish(job: Job, field: Sequence[Entry]) -> Delivery:
+    """Time the field, and deliver its winner."""
+    options = job.options
+    requested = options.enable or options.channels_last or options.shuffle_inputs
+    eligible = [
+        entry
+        for entry in field
+        if (entry.manifest or entry.finished)
+        and not (requested and entry.candidate.graph == "uploaded")
+    ]
+    if not eligible:
+        raise _no_result(field)
+    job.progress("measure", 0.85)
+    _time(job, [entry for entry in field if entry.run], _SECONDS, least=5)
+    limit = _TOO_CLOSE_TO_CALL * min(map(_median, eligible))
+    finalists = [entry for entry in eligible if _median(entry) <= limit]
+    if len(finalists) > 1:
+        _time(job, finalists, _SECONDS, least=7, extend=True)
+    winner = min(finalists, key=_median)
+    winner.candidate.delivered = True
+    log.info("the fastest is %s", describe(winner.candidate))
+    for entry in field:
+        entry.run = None
+    delivery = winner.finished or _bundle(job, winner)
+    return replace(delivery, candidates=[entry.candidate for entry in field])
+
+
+def quiet(job: Job) -> Job:
+    """The job with no progress reports, which would start over for each graph."""
+    return replace(job, progress=lambda stage, fraction: None)
+
+
+def _affordable(job: Job, leaders: list[Entry]) -> Iterator[Plan]:
+    """Each leader's variants in turn, until their expected build times use up the budget."""
+    deadline = time.perf_counter() + job.options.tuning_seconds
+    queue = [(entry, variants(quiet(job), entry.plan)) for entry in leaders if entry.plan]
+    while queue and time.perf_counter() < deadline:
+        entry, remaining = queue.pop(0)
+        if plan := next(remaining, None):
+            yield plan
+            deadline -= entry.candidate.build_seconds or 0
+            queue.append((entry, remaining))
+
+
+def _time(
+    job: Job, field: Sequence[Entry], seconds: float, least: int, extend: bool = False
+) -> None:
+    calls = [job.bind(entry.run, entry.changes) for entry in field if entry.run]
+    for entry, samples in zip(field, take_turns(calls, job.device, seconds, least), strict=True):
+        earlier = entry.candidate.latency if extend else None
+        entry.candidate.latency = latency([*(earlier.samples_ms if earlier else ()), *samples])
+
+
+def _median(entry: Entry) -> float:
+    assert entry.candidate.latency
+    return entry.candidate.latency.median_ms
+
+
+def _bundle(job: Job, winner: Entry) -> Delivery:
+    """Seal the winner, then check and time it as a user would load it."""
+    assert winner.plan and winner.folder and winner.manifest
+    manifest = bundle.write(winner.folder, winner.manifest)
+    loaded = runtimes.load(winner.folder)
+    verification = job.checker.check(lambda: loaded, winner.changes)
+    calls = [job.bind(job.checker.upload_module()), job.bind(loaded, winner.changes)]
+    notes = [f"The fastest candidate was {describe(winner.candidate)}."]
+    if job.options.precision not in ("original", manifest.details["precision"]):
+        notes.append(f"No {job.options.precision} candidate was both faster and within the budget.")
+    return Delivery(
+        manifest.format,
+        winner.folder,
+        winner.plan.optimized or replace(unchanged(job, "it ran fastest"), notes=[]),
+        paired(*take_turns(calls, job.device, _SECONDS)),
+        verification,
+        manifest.needs.lines(),
+        notes,
+    )
+
+
+def _no_result(field: Sequence[Entry]) -> Exception:
+    failed = [entry for entry in field if entry.candidate.failure]
+    lines = [f"- {describe(entry.candidate)}: {entry.candidate.failure}" for entry in failed]
+    kind = VerificationFailed if any(entry.mismatch for entry in failed) else Unsupported
+    return kind("\n".join(["No candidate could be built and checked. Try format 'pt2'.", *lines]))

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from graphlathe.archive.writer import write
+from graphlathe.runtimes import workshop
+
+FAULTY = """
+import os, signal, time, torch
+
+@torch.library.custom_op("faulty::act", mutates_args=())
+def act(x: torch.Tensor) -> torch.Tensor:
+    if x[0] == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if x[0] == 2:
+        time.sleep(60)
+    if x[0] == 3:
+        return torch.ones(50_000_000)[:1].clone()
+    raise ValueError("no such case")
+
+act.register_fake(torch.empty_like)
+"""
+
+
+@pytest.fixture
+def faulty(tmp_path, monkeypatch):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    monkeypatch.syspath_prepend(tmp_path)
+    __import__("faulty")
+
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return torch.ops.faulty.act(x)
+
+    write(torch.export.export(Net(), (torch.ones(1),)), tmp_path / "net.pt2")
+    return tmp_path / "net.pt2"
+
+
+def test_a_crash_a_hang_or_an_error_costs_one_candidate(faulty, tmp_path, monkeypatch):
+    monkeypatch.setattr(workshop, "STEP_SECONDS", 10)
+    orders = []
+    for case in (2, 1, 3, 4):
+        inputs, folder = tmp_path / f"{case}.inputs", tmp_path / str(case)
+        torch.save([torch.full((1,), float(case))], inputs)
+        orders.append(
+            workshop.Order(format="pt2", program=faulty, inputs=inputs, folder=folder, runs=[{}])
+        )
+    (hung,), (killed,), (fine,), (failed,) = workshop.fulfil(orders, ["faulty"])
+    assert hung.failure == "its first run hung for 10 s"
+    assert killed.failure == "its first run was killed by SIGKILL"
+    assert failed.failure == "ValueError: no such case"
+    assert fine.failure is None
+    assert 200e6 < fine.peak_memory_bytes < 600e6
