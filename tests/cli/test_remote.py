@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from graphlathe import Client
+from graphlathe_app.store.access import list_projects
+from tests.dashboard.samples import add_job
+from tests.service.fixtures import open_service
 from tests.service.processes import environment
 
 # Runs several commands in one process in which neither torch nor the service can be imported.
@@ -64,9 +66,11 @@ def test_thresholds_apply_to_a_job(run, finished):
     assert run("status", job, "--min-speedup", "1000").code == 3
 
 
-def test_cancel(run, embedded, exported):
-    with Client(embedded.url) as client:
-        job = client.submit(client.upload(exported.path).id, target="cuda").id
+def test_cancel(run, embedded):
+    service = open_service(embedded.folder)
+    job = add_job(service, list_projects(service.engine)[0].id, device="tpu")
+    service.engine.dispose()
+    assert "No live worker has a tpu device" in run("status", job).out
     assert run("status", job).code == 0
     assert run("cancel", job, "--json").json()["status"] == "cancelled"
     assert run("status", job, "--wait").code == 1

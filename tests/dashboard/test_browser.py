@@ -7,7 +7,7 @@ import torch
 from playwright.sync_api import expect
 
 from graphlathe.display.html import report_page
-from graphlathe_app.store import access
+from graphlathe_app.store import access, transitions
 from tests.dashboard.browser import chromium, sign_in
 from tests.dashboard.samples import MARKUP, add_job, graph, make_report
 from tests.service.fixtures import open_service
@@ -34,18 +34,28 @@ def page(browser):
     assert faults == []
 
 
-@pytest.fixture
-def add(embedded, page, request):
-    """Signs in to a new project, and adds jobs to it that the server's worker leaves alone."""
-    service, name = open_service(embedded.folder), request.node.name[:64]
-    project_id = access.create_project(service.engine, name)
-    sign_in(page, embedded, access.create_key(service.engine, name)[1])
-    yield lambda *given, **more: add_job(service, project_id, *given, device="cuda", **more)
+@pytest.fixture(scope="module")
+def store(embedded):
+    service = open_service(embedded.folder)
+    yield service
     service.engine.dispose()
+
+
+@pytest.fixture
+def add(embedded, store, page, request):
+    """Signs in to a new project, and adds jobs to it that the server's worker leaves alone."""
+    name = request.node.name[:64]
+    project_id = access.create_project(store.engine, name)
+    sign_in(page, embedded, access.create_key(store.engine, name)[1])
+    return lambda *given, **more: add_job(store, project_id, *given, device="tpu", **more)
 
 
 def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
+
+
+def job_address(page):
+    return f"/v1/jobs/{page.url.rpartition('/')[2]}"
 
 
 def drop(page, name, content):
@@ -82,7 +92,7 @@ def test_sign_in_upload_watch_read_and_download(embedded, page, tmp_path):
     expect(page.get_by_role("heading", level=1)).to_have_text(
         "<b>tiny succeeded <i>ci nightly", timeout=180_000
     )
-    address = f"/v1/jobs/{page.url.rpartition('/')[2]}"
+    address = job_address(page)
     report = embedded.http.get(f"{address}/report").json()
     assert [report["options"][name] for name in ("threads", "tuning_seconds", "portable")] == [
         1,
@@ -103,15 +113,16 @@ def test_sign_in_upload_watch_read_and_download(embedded, page, tmp_path):
     expect(button(page, "Copied")).to_be_visible()
     assert "torch.export.load(" in page.evaluate("navigator.clipboard.readText()")
 
-    button(page, "Run again").click()
-    button(page, "Cancel").click()
-    expect(page.get_by_text("The job was cancelled")).to_be_visible()
-    again = embedded.http.get(f"/v1/jobs/{page.url.rpartition('/')[2]}").json()
-    assert again["options"] == embedded.http.get(address).json()["options"]
-
     page.get_by_role("link", name="Overview").click()
     point = page.get_by_label("Speed-up over time").locator("title")
     expect(point).to_contain_text(f"{report['timing']['speedup']:.2f}")
+
+    page.go_back()
+    with page.expect_navigation():
+        button(page, "Run again").click()
+    first, again = (embedded.http.get(path).json() for path in (address, job_address(page)))
+    assert again["id"] != first["id"]
+    assert all(again[name] == first[name] for name in ("options", "tags", "model_name"))
 
 
 def test_signing_in_by_keyboard_leads_to_the_page_asked_for(embedded, page):
@@ -133,10 +144,17 @@ def test_a_file_that_is_no_program_is_explained(embedded, page, add):
     expect(button(page, "Optimize")).to_be_enabled()
 
 
-def test_the_queue_and_a_waiting_job_update_by_themselves(embedded, page, add):
-    add(model="late")
+def test_a_job_is_followed_from_the_queue_until_it_is_cancelled(page, add, store):
+    job_id = add(model="late")
     page.locator("#activity").get_by_role("link", name="late").click()
-    expect(page.get_by_role("status")).to_have_text("No live worker has a cuda device.")
+    expect(page.get_by_role("status")).to_have_text("No live worker has a tpu device.")
+    job = transitions.claim(store.engine, job_id, "worker", 600)
+    transitions.renew(store.engine, job, 600, "Halfway there.", stage="layout", progress=0.5)
+    expect(page.get_by_role("status")).to_have_text("layout")
+    expect(page.get_by_role("progressbar")).to_have_attribute("value", "0.5")
+    expect(page.locator("#log")).to_contain_text("Halfway there.")
+    button(page, "Cancel").click()
+    expect(page.get_by_text("The job was cancelled")).to_be_visible()
 
 
 def test_markup_stays_text_and_pages_fit_a_phone(embedded, page, add, tmp_path):
