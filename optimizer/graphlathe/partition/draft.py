@@ -1,0 +1,97 @@
+"""A split on its way to becoming a bundle."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from graphlathe.graph import Graph
+from graphlathe.job import Job, Optimized
+from graphlathe.nodes import operand
+from graphlathe.partition import pieces
+from graphlathe.partition.pieces import Part
+from graphlathe.partition.plan import Plan
+from graphlathe.pins import memory_order
+from graphlathe.runtimes.flatten import Flat, flatten
+from graphlathe.runtimes.signature import Restored
+from graphlathe.runtimes.split import Step, Wiring, size_value, weights_of
+
+
+@dataclass
+class Draft:
+    job: Job
+    optimized: Optimized
+    flat: Flat
+    graph: Graph
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def open(cls, job: Job, optimized: Optimized) -> "Draft":
+        flat = flatten(optimized.program, job.upload)
+        graph = pieces.open_flat(flat.program, job.sizes)
+        kept = {node.name for node in optimized.graph.fx.nodes if "kept" in node.meta}
+        for node in graph.fx.nodes:
+            if node.name in kept:
+                node.meta.update(kept=True, frozen=True)
+        return cls(job, optimized, flat, graph)
+
+    @cached_property
+    def samples(self) -> list[Any]:
+        """The workload, as the partitions will get it."""
+        seen: list[Any] = []
+
+        def record(inputs: list[Any]) -> Sequence[torch.Tensor]:
+            seen.extend(x.clone() if isinstance(x, torch.Tensor) else x for x in inputs)
+            return self.flat.program.graph_module(*weights_of(self.flat.program), *inputs)
+
+        restored = Restored(record, self.flat.signature, self.flat.state)
+        self.job.bind(restored, self.optimized.interface)()
+        return seen
+
+    def wiring(self, steps: list[Step]) -> Wiring:
+        return Wiring(
+            device=self.job.device,
+            inputs=[node.name for node in self.graph.inputs],
+            steps=steps,
+            results=[node.name for node in operand(self.graph.output)],
+        )
+
+    def programs(self, parts: Sequence[Part]) -> Iterator[tuple[Step, ExportedProgram, list[Any]]]:
+        """Each part as a program that PyTorch runs, with the inputs that the workload gives it."""
+        values = dict(zip(self.graph.inputs, self.samples, strict=True))
+        last_reader = {node: part for part in parts for node in part.inputs}
+        for part in parts:
+            samples = [size_value(size, self.samples) for size in part.sizes.values()]
+            samples += [values[node] for node in part.inputs]
+            orders = [None] * len(part.sizes) + [_order(values[node]) for node in part.inputs]
+            program = pieces.export(part, self.flat.program.range_constraints, samples, orders)
+            results = program.graph_module(*weights_of(program), *samples)
+            values.update(zip(part.outputs, results, strict=True))
+            for node in part.inputs:
+                if last_reader[node] is part:
+                    del values[node]
+            step = Step(
+                name=part.piece.name,
+                side="accelerator" if part.piece.accelerated else "fallback",
+                program=f"{part.piece.name}.pt2",
+                device=self.job.device,
+                sizes=list(part.sizes.values()),
+                inputs=[node.name for node in part.inputs],
+                outputs=[node.name for node in part.outputs],
+                orders=[_order(result) for result in results],
+            )
+            yield step, program, samples
+
+
+def parts_of(plan: Plan, numbers_cross: bool = False) -> list[Part]:
+    return [
+        pieces.extract(plan.flow, piece, numbers_cross or not piece.accelerated)
+        for piece in plan.pieces
+    ]
+
+
+def _order(tensor: torch.Tensor) -> list[int]:
+    return list(memory_order(tensor) or range(tensor.dim()))
