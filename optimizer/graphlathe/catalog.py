@@ -41,6 +41,11 @@ RULES: dict[str, dict[str, str]] = {
         "subpixel-conv": "Convolve at low resolution, then pixel shuffle (timed).",
         "winograd": "3x3 convolutions with fewer multiplications (timed).",
     },
+    "precision": {"lower-precision": "Compute layers in the precision that was asked for."},
+    "cuda": {
+        "channel-padding": "Pad channels to the multiple that tensor cores load (timed).",
+        "cudnn-fusion": "Run a convolution, its residual and ReLU as one cuDNN kernel (timed).",
+    },
     "edge": {
         "spell-out": "Write norms, PReLU and pixel shuffle in operators that take any layout.",
         "split-heads": "Project straight into attention heads, so that they need no transpose.",

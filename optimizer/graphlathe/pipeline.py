@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphlathe.graph import Graph
+from graphlathe.passes.cuda import cuda_rules
 from graphlathe.passes.interface import channels_last_interface
 from graphlathe.passes.layout import layout
+from graphlathe.passes.precision import lower_precision
 from graphlathe.passes.simplify import simplify
 from graphlathe.pins import lower_pins
 from graphlathe.rewrite import Context
@@ -25,6 +27,8 @@ class Pass:
 PIPELINE = [
     Pass("interface", channels_last_interface, lambda c: c.options.channels_last, required=True),
     Pass("simplify", simplify),
+    Pass("precision", lower_precision, lambda c: c.options.precision != "original", required=True),
+    Pass("cuda", cuda_rules, lambda c: c.target == "cuda"),
     Pass("layout", layout, lambda c: c.eager or c.target == "edge", lowers=True),
     Pass("tidy", simplify, lowers=True),
 ]
