@@ -1,6 +1,7 @@
 """What the commands print. Users' text is never read as markup or as escape codes."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Literal
@@ -18,7 +19,8 @@ from graphlathe.display.units import plain
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a summary.")]
 Progress = Callable[[str, float], None]
 
-out = Console(markup=False, emoji=False, highlight=False)
+# In a pipe or a log, rows stay whole rather than being folded at 80 columns.
+out = Console(markup=False, emoji=False, highlight=False, width=None if os.isatty(1) else 140)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from graphlathe_cli import terminal
 from graphlathe_cli.main import main
 from tests.service.fixtures import embedded  # noqa: F401
 
@@ -13,7 +14,7 @@ def run(capsys, monkeypatch, tmp_path):
     """Runs `graphlathe` in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GRAPHLATHE_CACHE_DIR", str(tmp_path / ".cache"))
-    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(terminal.out, "width", 140)
 
     def command(*arguments):
         with pytest.raises(SystemExit) as ending:

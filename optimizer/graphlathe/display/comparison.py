@@ -100,6 +100,10 @@ def compare(first: Report, second: Report) -> Comparison:
     return Comparison(figures=figures, timing_differs_by=unlike, settings=settings, rules=rules)
 
 
+def _spelled(value: Any) -> str:
+    return units.MISSING if value in (None, [], {}) else str(value)
+
+
 def comparison_tables(comparison: Comparison) -> list[Table]:
     figures = Table(
         "Results", {"Figure": "text", "First": "number", "Second": "number", "Change": "number"}
@@ -113,5 +117,7 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
     settings = Table("Settings that differ", {"Setting": "code", "First": "code", "Second": "code"})
     rules = Table("Rewrites that differ", {"Rule": "code", "First": "number", "Second": "number"})
     for table, items in ((settings, comparison.settings), (rules, comparison.rules)):
-        table.rows = [Row([item.name, str(item.first), str(item.second)]) for item in items]
+        table.rows = [
+            Row([item.name, _spelled(item.first), _spelled(item.second)]) for item in items
+        ]
     return [figures, settings, rules]

@@ -25,7 +25,9 @@ def _branch(name: str, times: list[tuple[list[str], ModuleTime]]) -> Branch:
     if not own and len(below) == 1:
         [(child, rest)] = below.items()
         return _branch(f"{name}.{child}".lstrip("."), rest)
-    children = [_branch(child, rest) for child, rest in below.items()]
+    # A bare index says little, so it keeps its container's name.
+    prefix = f"{name.rpartition('.')[2]}." if name else ""
+    children = [_branch(prefix * child.isdigit() + child, rest) for child, rest in below.items()]
     if own and children:
         children.append(_branch("(own operators)", [([], time) for _, time in own]))
     children.sort(key=lambda child: (-child.after_ms, -child.before_ms))

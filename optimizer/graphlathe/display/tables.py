@@ -94,16 +94,26 @@ def passes(report: Report) -> Table:
     return table
 
 
+def _file_and_line(source: str | None) -> str:
+    """The JSON report has the whole path."""
+    return "/".join((source or "").replace("\\", "/").split("/")[-2:])
+
+
 def transposes(report: Report) -> Table:
     columns: dict[str, Kind] = {
         "Module": "code",
-        "Forced by": "code",
+        "Cause": "text",
         "Source": "code",
         "Bytes": "number",
     }
     rows = [
         Row(
-            [units.module(left.module), left.forced_by, left.source or "", units.size(left.bytes)],
+            [
+                units.module(left.module),
+                left.forced_by,
+                _file_and_line(left.source),
+                units.size(left.bytes),
+            ],
             bar=left.bytes,
         )
         for left in sorted(report.transposes, key=lambda left: -left.bytes)
@@ -131,9 +141,7 @@ def candidates(report: Report) -> Table:
     columns: dict[str, Kind] = {"Runtime": "code", "Graph": "text", "Notes": "text"}
     columns |= dict.fromkeys(["Error", "Memory", "Build", "Latency"], "number")
     rows = sorted(map(_candidate_row, report.candidates), key=lambda row: row.bar or float("inf"))
-    caption = (
-        "Fastest first. Set a runtime's two graphs side by side to see what the rewrites gave."
-    )
+    caption = "Fastest first. The gap between a runtime's two graphs is what the rewrites gave."
     return Table("The race", columns, rows, caption)
 
 

@@ -1,6 +1,6 @@
 // Nests a graph's operators by module and places them. Nothing here touches the page.
 
-const BOX = { width: 196, height: 40 };
+const BOX = { width: 204, height: 40 };
 const GAP = { across: 14, down: 20, lane: 7, padding: 12, header: 28 };
 const DEEPEST_MODULE = 24;
 const MOST_CHILDREN = 120;
@@ -11,22 +11,25 @@ const MOST_CHILDREN = 120;
 function nestByModule(nodes) {
   const paths = nodes.map((node) => (node.module ? node.module.split(".", DEEPEST_MODULE) : []));
 
-  function nest(label, first, last, depth) {
-    if (first === last) return { first, last, node: nodes[first], depth };
+  // A bare index says little, so it keeps its container's name.
+  const nameFrom = (path, depth) => path.slice(/^\d+$/.test(path[depth]) && depth ? depth - 1 : depth);
+
+  // `top` is the level of module names at which the item starts, and `depth` that of its children.
+  function nest(first, last, top, depth) {
+    const label = (end) => nameFrom(paths[first].slice(0, end), top).join(".");
+    if (first === last) return { first, last, node: nodes[first], label: label() };
     const runs = [];
     for (let index = first; index <= last; index++) {
       const name = paths[index][depth];
       if (name !== undefined && name === runs.at(-1)?.name) runs.at(-1).last = index;
       else runs.push({ name, first: index, last: index });
     }
-    if (runs.length === 1) {
-      return nest(label ? `${label}.${runs[0].name}` : runs[0].name, first, last, depth + 1);
-    }
-    const children = runs.map((run) => nest(run.name, run.first, run.last, depth + 1));
-    return { label, first, last, children: inChunks(children) };
+    if (runs.length === 1) return nest(first, last, top, depth + 1);
+    const children = runs.map((run) => nest(run.first, run.last, depth, depth + 1));
+    return { label: label(depth), first, last, children: inChunks(children) };
   }
 
-  const root = nodes.length ? nest("", 0, nodes.length - 1, 0) : { children: [] };
+  const root = nodes.length ? nest(0, nodes.length - 1, 0, 0) : { children: [] };
   return { ...(root.children ? root : { first: 0, last: 0, children: [root] }), open: true };
 }
 

@@ -136,15 +136,14 @@ class Pane {
     }
   }
 
-  drawOperator({ element, node, first, depth }) {
+  drawOperator({ element, node, first, label }) {
     element.classList.add(this.view.colourOf(node));
     element.classList.toggle("selected", first === this.selected);
     const name = node.operator.replace(/^(torch\.ops\.)?(aten\.)?|\.(default|Tensor)$/g, "");
-    const owner = node.module.split(".").slice(depth - 1).join(".");
-    const label = `${node.transpose ? "⇄ " : ""}${name}`;
-    svgElement(element, "text", { x: 9, y: 17 }, shorten(label, 25));
-    const aside = [shorten(owner, 12), node.shape].filter(Boolean).join(" · ");
-    svgElement(element, "text", { x: 9, y: 31, class: "aside" }, shorten(aside, 30));
+    const title = `${node.transpose ? "⇄ " : ""}${name}`;
+    svgElement(element, "text", { x: 9, y: 17 }, shorten(title, 26));
+    const aside = [shorten(label, 14), node.shape].filter(Boolean).join(" · ");
+    svgElement(element, "text", { x: 9, y: 31, class: "aside" }, shorten(aside, 31));
     svgElement(element, "title", {}, `${node.operator}\n${node.module}\n${node.shape}`);
   }
 
