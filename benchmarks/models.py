@@ -1,4 +1,4 @@
-"""Exports the benchmark models on first use, and keeps the files under `benchmarks/models/`."""
+"""Exports the benchmark models on first use, and keeps the files under `benchmarks/exports/`."""
 
 import os
 from pathlib import Path
@@ -36,7 +36,7 @@ UNSEEN: dict[str, Builder] = {
 
 
 def exported(name: str, batch: int = 1) -> Path:
-    folder = Path(os.environ.get("GRAPHLATHE_BENCH_MODELS") or Path(__file__).parent / "models")
+    folder = Path(os.environ.get("GRAPHLATHE_BENCH_MODELS") or Path(__file__).parent / "exports")
     path = folder / f"{name}-{batch}.pt2"
     if not path.exists():
         torch.manual_seed(0)

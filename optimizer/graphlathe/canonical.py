@@ -233,6 +233,23 @@ def _scalar_arithmetic(graph: Graph, node: Node) -> Node:
     return graph.call(op(node).overloadpacket.Tensor, *node.args[:2], val=value(node), **extra)
 
 
+@_spells(aten.instance_norm.default)
+def _instance_norm(graph: Graph, node: Node) -> Node | None:
+    given = arguments(node)
+    x, channels = given["input"], shape(node)[1]
+    if not given["use_input_stats"] or given["running_mean"] or not is_static([channels]):
+        return None
+    args = (x, channels, given["weight"], given["bias"], given["eps"])
+    return graph.call(aten.group_norm.default, *args, val=value(node))
+
+
+@_spells(aten.channel_shuffle.default)
+def _channel_shuffle(graph: Graph, node: Node) -> Node:
+    (batch, channels, *rest), groups = shape(node), operand(node, 1)
+    split = graph.reshape(operand(node), [batch, groups, channels // groups, *rest])
+    return graph.reshape(graph.move_axis(split, 1, 2), shape(node))
+
+
 @_spells(aten.relu6.default)
 def _relu6(graph: Graph, node: Node) -> Node:
     return graph.call(aten.hardtanh.default, operand(node), 0, 6, val=value(node))

@@ -1,4 +1,4 @@
-"""The passes and rules that users can name. Plain data, so the API can check names without torch."""
+"""The passes and rules that users can name. Plain data, so that the API needs no torch."""
 
 # Pass -> rule -> what it does.
 RULES: dict[str, dict[str, str]] = {
@@ -51,6 +51,7 @@ RULES: dict[str, dict[str, str]] = {
         "split-heads": "Project straight into attention heads, so that they need no transpose.",
     },
     "layout": {"channels-last": "Choose each tensor's memory order by a minimum cut."},
+    "settle": {},
     "tidy": {},
     "kernels": {
         "conv-kernel": "Pick a convolution's kernel, with its activation and residual (timed).",

@@ -24,7 +24,9 @@ from graphlathe.nodes import (
     aten,
     dtype,
     is_pure,
+    is_static,
     is_tensor,
+    known,
     op,
     operand,
     parameters,
@@ -37,6 +39,8 @@ from graphlathe.nodes import (
 DEBUG_KEYS = ("nn_module_stack", "stack_trace", "custom")
 # Stands in for a size that depends on the data, in costs only.
 UNKNOWN_SIZE = 16
+# How much larger than its inputs one folded constant may be.
+MOST_GROWTH = 4 * 2**20
 
 _SIZE_OPERATORS: dict[Any, Any] = {
     sympy.Add: operator.add,
@@ -110,10 +114,10 @@ class Graph:
         size = private.expression(size)
         if isinstance(size, int):
             return size
-        known = {
+        bound = {
             name: sympy.Integer(self.sizes.get(name, UNKNOWN_SIZE)) for name in size.free_symbols
         }
-        return int(size.xreplace(known))
+        return int(size.xreplace(bound))
 
     def elements(self, node: Node) -> int:
         return math.prod(map(self.tuned, value(node).shape))
@@ -124,11 +128,15 @@ class Graph:
     @contextmanager
     def before(self, node: Node, origin: Node | None = None) -> Iterator[None]:
         """New nodes go just before `node`, and belong to the module of `origin` (or `node`)."""
-        previous, meta = self._origin, (origin or node).meta
-        self._origin = {key: meta[key] for key in DEBUG_KEYS if key in meta}
+        with self.fx.inserting_before(node), self.owned_by(origin or node):
+            yield
+
+    @contextmanager
+    def owned_by(self, origin: Node) -> Iterator[None]:
+        previous = self._origin
+        self._origin = {key: origin.meta[key] for key in DEBUG_KEYS if key in origin.meta}
         try:
-            with self.fx.inserting_before(node):
-                yield
+            yield
         finally:
             self._origin = previous
 
@@ -140,6 +148,15 @@ class Graph:
         node.meta.update(self._origin, val=val)
         self.created.append(node)
         return node
+
+    def fold(self, target: Any, *args: Any) -> Node:
+        """Like `call`, but computed now if its operands are known and the result is not large."""
+        node = self.call(target, *args)
+        if any(known(x) is None for x in node.all_input_nodes) or not is_static(shape(node)):
+            return node
+        if self.bytes(node) > MOST_GROWTH + sum(map(self.bytes, node.all_input_nodes)):
+            return node
+        return self.constant(target(*map_arg(args, known)).contiguous())
 
     def again(self, node: Node, /, **changes: Any) -> Node:
         """Add the operator of `node` once more, with some arguments changed by name."""

@@ -79,6 +79,14 @@ def constant(node: Any) -> torch.Tensor | None:
     return node.meta.get("constant") if isinstance(node, Node) else None
 
 
+def known(node: Node) -> torch.Tensor | None:
+    """The value of a constant, or of an expanded one."""
+    if op(node) is aten.expand.default and is_static(shape(node)):
+        source = known(operand(node))
+        return None if source is None else source.expand(shape(node))
+    return constant(node)
+
+
 def scalar(given: Any) -> float | None:
     """The number that an operand stands for, if it is one known number."""
     if (tensor := constant(given)) is not None and tensor.numel() == 1:
@@ -102,6 +110,29 @@ def inverse(order: Sequence[int]) -> Order:
 
 def channels_last(count: int) -> Order:
     return (0, *range(2, count), 1)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether each element of the result depends only on the same element of each operand."""
+    target = op(node)
+    if not isinstance(target, OpOverload) or target.namespace != "aten" or not is_tensor(node):
+        return False
+    name = target.overloadpacket.__name__
+    tagged = torch.Tag.pointwise in target.tags or name.strip("_") in _UNTAGGED_POINTWISE
+    return tagged and target is not aten.clone.default and not is_random(node)
+
+
+_UNTAGGED_POINTWISE = {
+    *("to_copy", "where", "masked_fill", "floor_divide", "rsub", "and", "or"),
+    *("gelu", "silu", "mish", "elu", "selu", "celu", "leaky_relu", "softplus"),
+    *("hardtanh", "hardswish", "hardsigmoid", "log_sigmoid", "prelu_kernel"),
+}
+
+
+def is_spatial(node: Node) -> bool:
+    """Whether it is a convolution, a pooling or a resizing."""
+    name = operator_name(node)
+    return op(node) is not None and any(w in name for w in ("convolution", "pool", "upsample"))
 
 
 def is_random(node: Node) -> bool:

@@ -7,6 +7,7 @@ frozen and the tensor at its base is pinned.
 """
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.fx import Node
@@ -18,6 +19,7 @@ from graphlathe.nodes import (
     channels_last,
     inverse,
     is_foreign,
+    is_pure,
     is_random,
     is_tensor,
     operand,
@@ -42,7 +44,7 @@ _READ_STORAGE = {
 }
 NEED_STRIDES = {aten.view.default, aten._unsafe_view.default}
 _REINTERPRET = {aten.view.dtype, aten.view_copy.dtype}
-_WHOLE_VIEWS = {aten.reshape.default, aten.permute.default, aten.contiguous.default}
+WHOLE_VIEWS = {aten.reshape.default, aten.permute.default, aten.contiguous.default}
 
 
 def pin(x: torch.Tensor, order: Order, owner: bool) -> torch.Tensor:
@@ -116,6 +118,13 @@ def insert_pins(graph: Graph) -> None:
         graph.output.replace_input_with(x, pinned(x, owner=True) if simple else anchor(x))
 
 
+def pin_outputs(region: Graph, order_for_rank: Callable[[int], Iterable[int]]) -> None:
+    for x in region.output.all_input_nodes:
+        with region.before(region.output):
+            pinned = region.call(pin, x, tuple(order_for_rank(rank(x))), False, val=value(x))
+        region.output.replace_input_with(x, pinned)
+
+
 def release(graph: Graph, node: Node) -> None:
     """Let an unknown operator be rewritten after all, now that a user has vouched for it."""
     del node.meta["frozen"], node.meta["unknown"]
@@ -135,7 +144,7 @@ def lower_pins(graph: Graph) -> None:
         x, order, owner = (operand(node, index) for index in range(3))
         base, whole = x, True
         while source := viewed(base):
-            base, whole = source, whole and base.target in _WHOLE_VIEWS
+            base, whole = source, whole and (base.target in WHOLE_VIEWS or not is_pure(base))
         copy = owner and (not whole or base.op != "call_function" or base in owned)
         with graph.before(node):
             lowered = dense(graph, x, order, copy)

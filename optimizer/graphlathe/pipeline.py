@@ -4,10 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphlathe.graph import Graph
+from graphlathe.passes.algebra import algebra
+from graphlathe.passes.channel_shuffle import fold_channel_shuffles
+from graphlathe.passes.convolutions import convolutions
 from graphlathe.passes.cuda import cuda_rules
-from graphlathe.passes.interface import channels_last_interface
+from graphlathe.passes.edge import for_converters
+from graphlathe.passes.fusion import fusion
+from graphlathe.passes.interface import change_interface
+from graphlathe.passes.kernels import select_kernels
 from graphlathe.passes.layout import layout
+from graphlathe.passes.memory import refuse_gradients, reuse_memory
 from graphlathe.passes.precision import lower_precision
+from graphlathe.passes.siblings import merge_siblings
 from graphlathe.passes.simplify import simplify
 from graphlathe.pins import lower_pins
 from graphlathe.rewrite import Context
@@ -18,19 +26,37 @@ class Pass:
     name: str
     run: Callable[[Graph, Context], None]
     applies: Callable[[Context], object] = lambda context: True
-    # It changes the interface: it sees only the top-level graph, and is never left out.
+    # It keeps a promise to the caller: it sees only the top-level graph, and is never left out.
     required: bool = False
     # It decides how fast earlier passes' regions run, so those are timed after it.
     lowers: bool = False
 
 
+def _changes_interface(context: Context) -> bool:
+    return bool(context.options.channels_last or context.options.shuffle_inputs)
+
+
+def _runs_whole(context: Context) -> bool:
+    return context.eager and context.options.format != "split"
+
+
 PIPELINE = [
-    Pass("interface", channels_last_interface, lambda c: c.options.channels_last, required=True),
+    Pass("interface", change_interface, _changes_interface, required=True),
     Pass("simplify", simplify),
+    Pass("fusion", fusion),
+    Pass("algebra", algebra),
+    Pass("channel-shuffle", fold_channel_shuffles),
+    Pass("siblings", merge_siblings),
+    Pass("convolutions", convolutions),
+    Pass("edge", for_converters, lambda c: c.target == "edge"),
+    Pass("settle", simplify),
     Pass("precision", lower_precision, lambda c: c.options.precision != "original", required=True),
     Pass("cuda", cuda_rules, lambda c: c.target == "cuda"),
     Pass("layout", layout, lambda c: c.eager or c.target == "edge", lowers=True),
     Pass("tidy", simplify, lowers=True),
+    Pass("kernels", select_kernels, lambda c: c.eager and c.target == "cpu", lowers=True),
+    Pass("memory", reuse_memory, _runs_whole, lowers=True),
+    Pass("no-gradients", refuse_gradients, _runs_whole, required=True),
 ]
 
 

@@ -14,8 +14,9 @@ from typing import Any, Literal
 from torch.fx import Node
 
 from graphlathe.graph import Decline, Graph, is_erased
-from graphlathe.nodes import channels_last, is_tensor, module_path, op, operator_name, rank
+from graphlathe.nodes import channels_last, is_spatial, is_tensor, module_path, op, rank
 from graphlathe.options import Options, Target
+from graphlathe.pins import pin_outputs
 from graphlathe.report import Event, InterfaceChange, PassReport
 from graphlathe.tuning import Tuner, fingerprint
 
@@ -67,6 +68,8 @@ class Trial:
     versions: Mapping[str, Callable[[], Replacement]]
     # The cost model's choice, for when nothing can be timed. None leaves the nodes unchanged.
     expected: str | None = None
+    # Whether readers will copy results that have gaps, which then counts towards the time.
+    dense: bool = False
 
 
 Rewrite = Callable[[Graph, Node, Context], Replacement | Trial | None]
@@ -158,6 +161,8 @@ def _decide(graph: Graph, node: Node, rule: Rule, trial: Trial, context: Context
                     given.meta["order"] = outside.meta.get("order")
                 elif images and is_tensor(given) and rank(given) in (4, 5):
                     given.meta["order"] = channels_last(rank(given))
+            if trial.dense:
+                pin_outputs(part, channels_last if images else range)
             assert context.finish is not None
             context.finish(part, context)
             return part
@@ -174,5 +179,4 @@ def _decide(graph: Graph, node: Node, rule: Rule, trial: Trial, context: Context
 
 def _is_channels_last(node: Node) -> bool:
     """What the layout pass decided, or before it has run, what it is likely to."""
-    likely = any(word in operator_name(node) for word in ("convolution", "pool", "upsample"))
-    return bool(node.meta.get("channels_last", likely))
+    return bool(node.meta.get("channels_last", is_spatial(node)))

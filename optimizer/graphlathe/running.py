@@ -90,6 +90,7 @@ class Stepper(fx.Interpreter):
             return given
         forced = self._forced[key]
         order = site["orders"].get(name)
+        given = given.clone()  # results write in place
         if order is None:
             self.seen[key] = given
             return forced.clone()

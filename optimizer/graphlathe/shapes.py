@@ -79,10 +79,11 @@ class Factors:
                 self._axes[-1].append(factor)
         return not pending
 
-    def result(self) -> tuple[list[Size], Order]:
-        """The sizes to split the input into, and the order to put those in."""
-        places = sorted(self._sizes)
-        order = tuple(places.index(factor) for axis in self._axes for factor in axis)
+    def result(self, axis: int | None = None) -> tuple[list[Size], Order]:
+        """The sizes to split the input (or one axis of it) into, and the order to put those in."""
+        moved = [factor for own in self._axes for factor in own if axis in (None, factor[0])]
+        places = sorted(moved)
+        order = tuple(map(places.index, moved))
         return [self._sizes[place] for place in places], order
 
     def sole_axis(self) -> int | None:

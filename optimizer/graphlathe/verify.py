@@ -157,7 +157,7 @@ class Checker:
                 bound = max(bound, _OWN_ERROR_FACTOR * self._own_error(index).get(name, 0))
             if error > bound:
                 raise OutOfBounds(
-                    f"{name} differs by {error:.2g} of its largest magnitude; {bound:.2g} is allowed"
+                    f"{name} differs by {error:.2g} of its magnitude; {bound:.2g} is allowed"
                 )
             found.append((error, bound))
         return found

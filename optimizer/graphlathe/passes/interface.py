@@ -1,17 +1,55 @@
-"""Makes inputs and outputs channels-last, on request."""
+"""Changes how inputs and outputs are passed, on request."""
+
+from typing import Any
 
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from graphlathe.errors import InvalidOptions
-from graphlathe.graph import Graph
-from graphlathe.nodes import channels_last, inverse, is_tensor, operand, rank, shape, value
+from graphlathe.graph import Decline, Graph
+from graphlathe.interface import space_to_depth
+from graphlathe.layers import layer_of
+from graphlathe.nodes import aten, channels_last, inverse, is_tensor, operand, rank, shape, value
 from graphlathe.pins import pin
 from graphlathe.report import InterfaceChange
 from graphlathe.rewrite import Context
+from graphlathe.space_depth import on_shuffled, shuffle_plan
 
 
-def channels_last_interface(graph: Graph, context: Context) -> None:
+def change_interface(graph: Graph, context: Context) -> None:
+    for name in dict.fromkeys(context.options.shuffle_inputs):
+        try:
+            _hand_over_shuffle(graph, name, context)
+        except Decline as reason:
+            raise InvalidOptions(f"shuffle_inputs: {name} cannot be shuffled: {reason}") from None
+    _make_channels_last(graph, context)
+
+
+def _hand_over_shuffle(graph: Graph, name: str, context: Context) -> None:
+    inputs = {node.name: node for node in graph.user_inputs}
+    if name not in inputs:
+        raise Decline(f"the inputs are {', '.join(inputs)}")
+    given = inputs[name]
+    readers = [r for r in graph.value_readers(given) if r.target is not aten.sym_size.int]
+    layer = layer_of(readers[0]) if len(readers) == 1 else None
+    if layer is None or graph.is_exposed(given):
+        raise Decline("one convolution with constant weights must be its only reader")
+    padding = shuffle_plan(layer, readers[0])
+    padded = [size + sum(sides) for size, sides in zip(shape(given)[2:], padding, strict=True)]
+    graph.reshape_input(given, space_to_depth([*value(given).shape[:2], *padded], layer.stride)[2])
+    with graph.before(readers[0]):
+        graph.replace({readers[0]: on_shuffled(layer, given).emit(graph)})
+    recipe = {"block": list(layer.stride), "padding": padding}
+    _record(context, name, given, "space-to-depth", recipe)
+
+
+def _record(context: Context, name: str, node: Node, kind: Any, recipe: dict[str, Any]) -> None:
+    sizes = [size if isinstance(size, int) else str(size) for size in shape(node)]
+    context.interface.append(InterfaceChange(tensor=name, kind=kind, shape=sizes, **recipe))
+    context.record("interface", node, f"{name}: {kind}")
+
+
+def _make_channels_last(graph: Graph, context: Context) -> None:
     asked = context.options.channels_last
     inputs = {node.name: node for node in graph.user_inputs if is_tensor(node)}
     specs = graph.output.meta["specs"]
@@ -42,11 +80,7 @@ def channels_last_interface(graph: Graph, context: Context) -> None:
                 moved = graph.permute(x, order)
                 changed = graph.call(pin, moved, tuple(range(rank(x))), True, val=value(moved))
             results[outputs[name]] = changed
-        sizes = [size if isinstance(size, int) else str(size) for size in shape(changed)]
-        context.interface.append(
-            InterfaceChange(tensor=name, kind="channels-last", shape=sizes, permutation=list(order))
-        )
-        context.record("interface", node, name)
+        _record(context, name, changed, "channels-last", {"permutation": list(order)})
     replaced = graph.output.all_input_nodes
     graph.output.args = (tuple(results),)
     graph.prune(replaced)

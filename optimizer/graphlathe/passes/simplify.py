@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from graphlathe.graph import Decline, Graph, is_erased
+from graphlathe.graph import MOST_GROWTH, Decline, Graph, is_erased
 from graphlathe.nodes import (
     arguments,
     aten,
@@ -16,6 +16,7 @@ from graphlathe.nodes import (
     is_pure,
     is_static,
     is_tensor,
+    known,
     op,
     operand,
     operator_name,
@@ -30,8 +31,7 @@ from graphlathe.shapes import moves_data
 from graphlathe.torch_private import OpOverload, expression
 
 RULES = Rules()
-# How much larger than its inputs one folded constant may be, and all of them together.
-MOST_GROWTH = 4 * 2**20
+# How much larger than their inputs all folded constants together may be.
 MOST_TOTAL_GROWTH = 64 * 2**20
 _READ_ONLY_A_SHAPE = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_ones}
 _READ_ONLY_A_SHAPE |= {aten.new_zeros, aten.new_full}
@@ -54,7 +54,7 @@ def _share(graph: Graph, context: Context) -> None:
     for node in graph.nodes:
         if is_erased(node) or op(node) in (None, pin) or not is_pure(node):
             continue
-        # By their text, since 1, 1.0 and True are equal yet give other types, as 0.0 and -0.0 do signs.
+        # By their text: 1, 1.0 and True are equal, yet give results of other types.
         key = (node.target, repr(map_aggregate((node.args, node.kwargs), _identity)))
         if (earlier := first.setdefault(key, node)) is not node and not is_erased(earlier):
             context.record("common-subexpressions", node)
@@ -78,13 +78,14 @@ def _fold_constants(graph: Graph, context: Context) -> None:
         if is_erased(node) or not _foldable(node):
             continue
         results = tensors_in(node)
-        read = sum(_source(x).nbytes for x in node.all_input_nodes if _source(x) is not None)
+        held = [tensor for tensor in map(known, node.all_input_nodes) if tensor is not None]
+        read = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in held)
         growth = sum(result.numel() * result.itemsize for result in results) - read
         if growth > min(MOST_GROWTH, allowance):
             context.refuse("constant-folding", node, f"it would add {growth / 2**20:.0f} MiB")
             continue
         try:
-            folded = op(node)(*map_arg(node.args, _known), **map_arg(node.kwargs, _known))
+            folded = op(node)(*map_arg(node.args, _value), **map_arg(node.kwargs, _value))
         except (RuntimeError, IndexError):
             continue  # In a branch that is never taken, an operator may well fail.
         allowance -= max(growth, 0)
@@ -112,20 +113,14 @@ def _foldable(node: Node) -> bool:
         return False
     if target.overloadpacket in _READ_ONLY_A_SHAPE:
         return node.all_input_nodes == [operand(node)] and is_static(shape(operand(node)))
-    return all(_source(x) is not None for x in node.all_input_nodes)
+    return all(known(x) is not None for x in node.all_input_nodes)
 
 
-def _source(node: Node) -> Any:
-    if op(node) is aten.expand.default and is_static(shape(node)):
-        return _source(operand(node))
-    return constant(node)
-
-
-def _known(node: Node) -> torch.Tensor:
-    held = _source(node)
-    if held is None:
-        held = torch.zeros((), dtype=dtype(node), device=value(node).device)
-    return held.expand(shape(node))
+def _value(node: Node) -> torch.Tensor:
+    """What is not known is read only for its shape."""
+    if (held := known(node)) is not None:
+        return held
+    return torch.zeros((), dtype=dtype(node), device=value(node).device).expand(shape(node))
 
 
 def _unchanged(node: Node, x: Any) -> Node | None:
@@ -200,7 +195,7 @@ def size_from_inputs(graph: Graph, node: Node, context: Context) -> Node | None:
 
 @RULES.add("no-ops", aten.masked_fill.Scalar)
 def nothing_masked(graph: Graph, node: Node, context: Context) -> Node | None:
-    mask = _source(operand(node, 1))
+    mask = known(operand(node, 1))
     return _unchanged(node, operand(node)) if mask is not None and not mask.any() else None
 
 

@@ -34,12 +34,12 @@ def apply_plans(graph: Graph, problem: Problem) -> None:
     if problem.eager:
         _insert_copies(graph, problem)
     for frame in problem.frames:
-        if frame.must:
-            frame.node.meta["channels_last"] = frame.changed
+        as_written = frame.changed and _stays_as_written(frame, problem.eager)
+        frame.node.meta["channels_last"] = as_written and not frame.tail
         if not frame.changed:
             continue
         with graph.before(frame.node):
-            if not _stays_as_written(frame, problem.eager):
+            if not as_written:
                 _respell(graph, frame)
             elif problem.eager:
                 _store_constants_likewise(graph, frame)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
-from graphlathe.nodes import Order, is_tensor, op, operator_name, rank
+from graphlathe.nodes import Order, is_elementwise, op, operator_name, rank
 from graphlathe.torch_private import OpOverload
 
 Arguments = dict[str, Any]
@@ -117,15 +117,13 @@ _TABLE: dict[str, Handler] = {
         ),
         (
             Handler("cannot", _FIRST, either=True),
-            "group_norm native_group_norm _native_batch_norm_legit native_batch_norm prelu "
+            "group_norm native_group_norm instance_norm _native_batch_norm_legit native_batch_norm prelu "
             "pixel_shuffle pixel_unshuffle channel_shuffle",
         ),
         (
             POINTWISE,
-            "_to_copy copy where fill masked_fill hardswish hardsigmoid log_sigmoid floor_divide "
-            "_prelu_kernel ones_like zeros_like full_like empty_like isclose __and__ __or__ "
-            "fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask "
-            "gelu silu mish elu selu celu leaky_relu hardtanh softplus rsub",
+            "copy fill ones_like zeros_like full_like empty_like isclose "
+            "fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask",
         ),
         (
             Handler(inputs=_FIRST, keeps="any"),
@@ -197,7 +195,7 @@ def handler_of(node: Node) -> Handler | None:
     name = operator_name(node)
     if found := _TABLE.get(name) or _TABLE.get(name.removesuffix("_")):
         return found
-    return POINTWISE if torch.Tag.pointwise in target.tags and is_tensor(node) else None
+    return POINTWISE if is_elementwise(node) else None
 
 
 def has_handler(node: Node) -> bool:

@@ -75,10 +75,9 @@ class Problem:
         self.uses: dict[Frame, list[Use]] = {}
         self.views: dict[Node, tuple[Node, Order]] = {}
         for node in graph.fx.nodes:
-            if node.target is aten.permute.default or node.target in _SAME_TENSOR:
-                if self._note_view(node):
-                    continue
-            if node.op in ("placeholder", "call_function") and not _is_item(node):
+            if op(node) in (aten.permute.default, *_SAME_TENSOR):
+                self._note_view(node)
+            elif node.op in ("placeholder", "call_function") and not _is_item(node):
                 self._add(graph, frame_of(graph, node, eager))
 
     def source(self, tensor: Node) -> tuple[Node, Order]:
@@ -96,14 +95,11 @@ class Problem:
         yield value.maker
         yield from value.readers
 
-    def _note_view(self, node: Node) -> bool:
-        if op(node) is None:
-            return False
+    def _note_view(self, node: Node) -> None:
         root, view = self.source(operand(node))
         if node.target is aten.permute.default:
             view = tuple(view[axis] for axis in operand(node, 1))
         self.views[node] = root, view
-        return True
 
     def _add(self, graph: Graph, frame: Frame) -> None:
         self.frames.append(frame)

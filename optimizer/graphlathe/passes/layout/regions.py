@@ -6,12 +6,12 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch.fx import Node
 
 from graphlathe.graph import Graph
-from graphlathe.nodes import is_tensor, operand, rank, value
+from graphlathe.nodes import is_tensor, operand
 from graphlathe.passes.layout.apply import apply_plans
 from graphlathe.passes.layout.frames import Frame
 from graphlathe.passes.layout.problem import Problem
 from graphlathe.passes.layout.solve import min_cut
-from graphlathe.pins import pin
+from graphlathe.pins import pin_outputs
 from graphlathe.rewrite import Context
 from graphlathe.tuning import fingerprint
 
@@ -67,10 +67,7 @@ def _version(graph: Graph, nodes: set[Node], context: Context, channels_last: bo
     for given in part.inputs:
         if given.meta["outside"].op == "placeholder":
             given.meta["order"] = given.meta["outside"].meta.get("order")
-    for x in part.output.all_input_nodes:
-        with part.before(part.output):
-            pinned = part.call(pin, x, tuple(range(rank(x))), False, val=value(x))
-        part.output.replace_input_with(x, pinned)
+    pin_outputs(part, range)
     if channels_last:
         problem = Problem(part, eager=True)
         min_cut(problem)

@@ -1,0 +1,3 @@
+from graphlathe.rewrite import Rules
+
+RULES = Rules()
