@@ -83,7 +83,7 @@ def compile_peer(race: Path, program: Path, name: str, **settings: Any) -> Path 
 
 
 def peer_calls(result: graphlathe.Result, precision: str) -> Calls:
-    """Each peer that passed the job's check, and AOTInductor at the settings that it did not try."""
+    """Each peer that passed the job's check, and AOTInductor at settings it did not try."""
     assert result.path
     race, candidates = result.path.parents[1] / entries.FOLDER, result.report.candidates
     inputs = torch.load(race / "uploaded-aoti.inputs")

@@ -28,9 +28,11 @@ class Needs(_Part):
     """What a machine must have. An empty field asks for nothing."""
 
     device: Literal["cpu", "cuda"] = "cpu"
-    packages: list[str] = Field([], description="Python modules that must be installed.")
-    torch: str | None = Field(None, description="The release that native code was built against.")
-    platform: str | None = Field(None, description="Operating system and architecture.")
+    packages: list[str] = Field(default=[], description="Python modules that must be installed.")
+    torch: str | None = Field(
+        default=None, description="The release that native code was built against."
+    )
+    platform: str | None = Field(default=None, description="Operating system and architecture.")
     cpu_features: list[str] = []
     gpu_capability: str | None = None
 
@@ -54,9 +56,13 @@ class Input(_Part):
     kind: Literal["tensor", "number", "constant"]
     dtype: str | None = None
     device: str | None = None
-    shape: list[int | str] = Field([], description="Dynamic sizes are expressions of `symbols`.")
-    order: list[int] = Field([], description="The axes, from the largest stride to the smallest.")
-    value: Any = Field(None, description="A constant's value, or a number's expression.")
+    shape: list[int | str] = Field(
+        default=[], description="Dynamic sizes are expressions of `symbols`."
+    )
+    order: list[int] = Field(
+        default=[], description="The axes, from the largest stride to the smallest."
+    )
+    value: Any = Field(default=None, description="A constant's value, or a number's expression.")
 
 
 class Symbol(_Part):
@@ -87,7 +93,9 @@ class View(_Part):
     operator: str
     args: list[Value | list[Value]] = []
     kwargs: dict[str, Value] = {}
-    item: int | None = Field(None, description="Which one, if the operator gives several views.")
+    item: int | None = Field(
+        default=None, description="Which one, if the operator gives several views."
+    )
 
 
 class Output(Value):
@@ -105,33 +113,39 @@ class Result(_Part):
     shape: list[int | str]
     order: list[int] = Field(description="The original's axes, from the largest stride down.")
     strides: list[int] | None = Field(description="The original's strides, if they are static.")
-    writes: Value | None = Field(None, description="The input or buffer to copy it into.")
+    writes: Value | None = Field(default=None, description="The input or buffer to copy it into.")
 
 
 class Signature(_Part):
     """How the original's arguments and outputs map to the flat tensors of the files."""
 
     inputs: list[Input]
-    state: list[str] = Field([], description="Written buffers, in state.pt; passed after inputs.")
+    state: list[str] = Field(
+        default=[], description="Written buffers, in state.pt; passed after inputs."
+    )
     results: list[Result]
     outputs: list[Output]
     symbols: dict[str, Symbol] = {}
-    guards: list[str] = Field([], description="Further conditions, in Python, on `L['inputs']`.")
+    guards: list[str] = Field(
+        default=[], description="Further conditions, in Python, on `L['inputs']`."
+    )
     argument_names: list[str] = []
     input_tree: str = Field(description="A serialized torch pytree of (args, kwargs).")
     output_tree: str
-    named_tuples: dict[str, list[str]] = Field({}, description="Their fields, by type name.")
+    named_tuples: dict[str, list[str]] = Field(
+        default={}, description="Their fields, by type name."
+    )
 
 
 class Manifest(_Part):
     version: int = VERSION
     graphlathe: str = __version__
     format: Literal["aoti", "onnx", "split"]
-    files: dict[str, File] = Field({}, description="Filled in by `write`.")
+    files: dict[str, File] = Field(default={}, description="Filled in by `write`.")
     needs: Needs = Needs()
     usage: str = Field(description="How to run the files without Graphlathe.")
     signature: Signature
-    details: dict[str, Any] = Field({}, description="The format's own settings.")
+    details: dict[str, Any] = Field(default={}, description="The format's own settings.")
 
 
 def write(folder: Path, manifest: Manifest) -> Manifest:

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 import threading
@@ -88,7 +87,7 @@ def test_a_requested_interface_is_delivered_without_source_paths():
     outputs = result.module()(interface.apply(result.report.interface[0], x))
     torch.testing.assert_close(outputs, program.module()(x), rtol=1e-4, atol=1e-4)
     assert b"hard_cases.py" not in (result.path / "model.onnx").read_bytes()
-    assert sorted(os.listdir(result.path)) == ["manifest.json", "model.onnx", "model.onnx.data"]
+    assert set(bundle.read(result.path).files) == {"model.onnx", "model.onnx.data"}
 
 
 def test_a_turn_starts_only_when_the_last_runtimes_threads_are_idle(monkeypatch):

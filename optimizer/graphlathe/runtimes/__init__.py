@@ -1,4 +1,4 @@
-"""Opens any result. Each format is a module here, with `build(job)` and `load(folder, manifest)`."""
+"""Opens any result. Each format is a module with `build(job)` and `load(folder, manifest)`."""
 
 import shutil
 import tempfile

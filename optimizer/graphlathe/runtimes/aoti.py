@@ -65,8 +65,8 @@ def start(folder: Path, details: Mapping[str, Any]) -> FlatCall:
     graphed = details.get("cuda_graph", False)
     # `aoti_load_package` would run the compiler to probe the CPU, which `machine` has checked.
     # The loader's own locking records CUDA events, which a graph cannot capture.
-    loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / MODEL), "model", graphed, 1, -1)  # type: ignore[call-arg]
-    call: FlatCall = loader.run  # type: ignore[attr-defined]
+    loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / MODEL), "model", graphed, 1, -1)
+    call: FlatCall = loader.run
     if details.get("device") != "cuda":
         return call
     call = cuda.with_float32_math(call, tf32=details.get("precision") == "tf32")

@@ -18,15 +18,15 @@ _WARM_UP_CALLS = 3
 @contextmanager
 def float32_math(tf32: bool) -> Iterator[None]:
     """Say whether float32 products may round to TF32. cuDNN's default is that they may."""
-    backends = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
     before = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:
-            backend.allow_tf32 = tf32  # type: ignore[attr-defined]
+            backend.allow_tf32 = tf32
         yield
     finally:
         for backend, allowed in zip(backends, before, strict=True):
-            backend.allow_tf32 = allowed  # type: ignore[attr-defined]
+            backend.allow_tf32 = allowed
 
 
 def with_float32_math(call: FlatCall, tf32: bool) -> FlatCall:

@@ -57,7 +57,7 @@ class Entry:
 
 
 def build(job: Job, plans: Sequence[Plan], plain: Sequence[Entry] = ()) -> list[Entry]:
-    """An entry for each way to run each plan. The memory of the `plain` programs is measured too."""
+    """An entry for each way to run each plan. The `plain` entries get their memory measured."""
     entries, orders, pending = [], [], []
     for plan in plans:
         runs = _ways_to_run(job, plan)
@@ -93,6 +93,7 @@ def build(job: Job, plans: Sequence[Plan], plain: Sequence[Entry] = ()) -> list[
                 )
     for entry in entries:
         if entry.candidate.failure:
+            entry.candidate.failure = entry.candidate.failure.replace(f"{job.folder}/", "")
             log.info("%s is out: %s", describe(entry.candidate), entry.candidate.failure)
     return entries
 

@@ -5,13 +5,11 @@ What that leaves out goes into a `Signature`, and `signature.Restored` puts it b
 
 import copy
 import operator
-import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import (
@@ -23,16 +21,15 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import GraphModule, Node
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.printers import PythonPrinter
 
-from graphlathe import bundle
-from graphlathe.bundle import Output, Result, Signature, Symbol, Value, View
+from graphlathe.bundle import Output, Result, Signature, Value, View
 from graphlathe.errors import Unsupported
+from graphlathe.nodes import is_tensor, operand
+from graphlathe.runtimes import traced
 from graphlathe.runtimes.signature import STATE_FILE, arrange
+from graphlathe.torch_private import OpOverload, pytree, schema
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_NUMBER_DTYPES = dict(zip(_SYMBOLIC, (torch.int64, torch.float64, torch.bool), strict=True))
+_NUMBER_DTYPES = dict(zip(traced.SYMBOLIC, (torch.int64, torch.float64, torch.bool), strict=True))
 
 
 @dataclass
@@ -54,15 +51,12 @@ def flatten(program: ExportedProgram, upload: ExportedProgram | None = None) -> 
     `upload` is what a functional program was made from. If that wrote in place, a view of a
     written value is a view of the input or buffer itself.
     """
-    guards, examples = _guards(program), program.example_inputs
-    names = _argument_names(program)
+    guards, examples = traced.input_guards(program), program.example_inputs
+    names = traced.argument_names(program)
     writes_in_place = _writes_in_place((upload or program).graph_module)
     if _writes_in_place(program.graph_module):
         program = program.run_decompositions({})
-    module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
-    for old, new in zip(program.graph.nodes, module.graph.nodes, strict=True):
-        if old.op == "placeholder":
-            new.name = old.name  # Copying renames `input`, as it does any builtin's name.
+    module = _editable(program.graph_module)
     weights = {**program.state_dict, **program.constants}
     out_specs = program.graph_signature.output_specs
     if any(spec.kind == OutputKind.TOKEN for spec in out_specs):
@@ -77,12 +71,12 @@ def flatten(program: ExportedProgram, upload: ExportedProgram | None = None) -> 
     specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
     leaves = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
     state = [node for node in specs if node not in leaves and specs[node].target in written]
-    inputs = [_describe_input(node) for node in leaves]
+    inputs = [traced.describe_input(node) for node in leaves]
     places = {node: Value(source="input", index=index) for index, node in enumerate(leaves)}
     places |= {node: Value(source="state", index=index) for index, node in enumerate(state)}
 
     results = _Results(module, places)
-    returned = list(zip(module.graph.output_node().args[0], out_specs, strict=True))  # type: ignore[arg-type]
+    returned = list(zip(operand(module.graph.output_node()), out_specs, strict=True))
     by_target = {specs[node].target or node.name: place for node, place in places.items()}
     for node, spec in returned:
         if spec.kind != OutputKind.USER_OUTPUT:
@@ -100,7 +94,7 @@ def flatten(program: ExportedProgram, upload: ExportedProgram | None = None) -> 
         for user in list(node.users):
             user.args, user.kwargs = torch.fx.map_arg(
                 (user.args, user.kwargs),
-                lambda arg, node=node: specs[node].arg.value if arg is node else arg,  # type: ignore[misc, union-attr]
+                lambda arg, node=node: specs[node].arg.value if arg is node else arg,  # type: ignore[misc]
             )
         module.graph.erase_node(node)
     held = [node for node in specs if node not in leaves and node not in state]
@@ -109,8 +103,8 @@ def flatten(program: ExportedProgram, upload: ExportedProgram | None = None) -> 
         if node is not (first := next(iter(module.graph.nodes))):
             first.prepend(node)
     for node in passed:
-        if isinstance(value := node.meta["val"], torch.Tensor) and not _is_dense(value):
-            node.meta["val"] = arrange(value, _order(value))
+        if isinstance(value := node.meta["val"], torch.Tensor) and not traced.is_dense(value):
+            node.meta["val"] = arrange(value, traced.axis_order(value))
     module.graph.eliminate_dead_code()
     module.recompile()
 
@@ -120,12 +114,12 @@ def flatten(program: ExportedProgram, upload: ExportedProgram | None = None) -> 
         state=[str(specs[node].target) for node in state],
         results=results.described,
         outputs=outputs,
-        symbols=_symbols(leaves, program.range_constraints),
+        symbols=traced.input_symbols(leaves, program.range_constraints),
         guards=guards,
         argument_names=names,
         input_tree=pytree.treespec_dumps(program.call_spec.in_spec),
         output_tree=pytree.treespec_dumps(program.call_spec.out_spec),
-        named_tuples=_named_tuples(program.call_spec.in_spec, program.call_spec.out_spec),
+        named_tuples=traced.named_tuples(program.call_spec.in_spec, program.call_spec.out_spec),
     )
     call = ModuleCallSignature(
         inputs=[],
@@ -180,16 +174,16 @@ class _Results:
     def add_outputs(self, nodes: list[Any], views_see_writes: bool) -> list[Output]:
         """Runtimes return fresh, dense tensors, so views that matter are taken afterwards."""
         stops = self.written if views_see_writes else {}
-        chains = {node: _view_chain(node, stops) for node in nodes if _is_tensor(node)}
+        chains = {node: _view_chain(node, stops) for node in nodes if is_tensor(node)}
         sharers = Counter(chain[0] for chain in chains.values())
         outputs = []
         for node in nodes:
-            if not _is_tensor(node):
+            if not is_tensor(node):
                 outputs.append(Output(**dict(self._scalar(node))))
                 continue
             root, *views = chains[node]
             shared = root in self.places or root in stops or sharers[root] > 1
-            if node in self.written or (not shared and _is_dense(node.meta["val"])):
+            if node in self.written or (not shared and traced.is_dense(node.meta["val"])):
                 root, views = node, []
             place = self.places.get(root) or (self.written if root is node else stops).get(root)
             place = place or Value(source="result", index=self._index(root))
@@ -212,13 +206,13 @@ class _Results:
 
     def _scalar(self, value: Any) -> Value:
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return Value(source="torch", value=_name(value))
+            return Value(source="torch", value=traced.torch_name(value))
         if not isinstance(value, Node):
             plain = str(value) if isinstance(value, torch.device) else value
             return Value(source="constant", value=plain)
         if value in self.places:
             return self.places[value]
-        if not isinstance(value.meta.get("val"), _SYMBOLIC):
+        if not isinstance(value.meta.get("val"), traced.SYMBOLIC):
             return self._scalar(value.meta.get("val"))
         return Value(source="number", index=self._index(value))
 
@@ -231,24 +225,41 @@ class _Results:
     def _append(self, node: Node, writes: Value | None) -> None:
         value, aten = node.meta["val"], torch.ops.aten
         with self.graph.inserting_before(self.graph.output_node()):
-            if isinstance(value, _SYMBOLIC):
-                options = {"dtype": _NUMBER_DTYPES[type(value)], "device": torch.device("cpu")}
+            if isinstance(value, traced.SYMBOLIC):
+                options: dict[str, Any] = {
+                    "dtype": _NUMBER_DTYPES[type(value)],
+                    "device": torch.device("cpu"),
+                }
                 node = self.graph.call_function(aten.scalar_tensor.default, (node,), options)
-                tensors = (n.meta["val"] for n in self.graph.nodes if _is_tensor(n))
+                tensors = (n.meta["val"] for n in self.graph.nodes if is_tensor(n))
                 node.meta["val"] = value = next(tensors).new_empty((), **options)
             elif node.op == "placeholder" or node in self.nodes:
-                node = self.graph.call_function(aten.clone.default, (node,))
-                node.meta["val"] = value
+                node = _cloned(node)
         static = all(isinstance(size, int) for size in (*value.shape, *value.stride()))
         self.described.append(
             Result(
                 name=f"result{len(self.nodes)}",
-                strides=list(value.stride()) if static and _is_dense(value) else None,
+                strides=list(value.stride()) if static and traced.is_dense(value) else None,
                 writes=writes,
-                **_tensor_fields(value),
+                **traced.tensor_fields(value),
             )
         )
         self.nodes.append(node)
+
+
+def _editable(source: GraphModule) -> GraphModule:
+    module = GraphModule(source, copy.deepcopy(source.graph))
+    for old, new in zip(source.graph.nodes, module.graph.nodes, strict=True):
+        if old.op == "placeholder":
+            new.name = old.name  # Copying renames `input`, as it does any builtin's name.
+    return module
+
+
+def _cloned(node: Node) -> Node:
+    with node.graph.inserting_before(node.graph.output_node()):
+        clone = node.graph.call_function(torch.ops.aten.clone.default, (node,))
+    clone.meta["val"] = node.meta["val"]
+    return clone
 
 
 def _view_chain(node: Node, stops: dict[Node, Value]) -> list[Node]:
@@ -258,143 +269,17 @@ def _view_chain(node: Node, stops: dict[Node, Value]) -> list[Node]:
         view: Any = node.args[0] if node.target is operator.getitem else node
         if not getattr(view.target, "is_view", False) or view.target.namespace != "aten":
             break
-        if any(map(_is_tensor, pytree.tree_leaves((view.args[1:], dict(view.kwargs))))):
+        if any(map(is_tensor, pytree.tree_leaves((view.args[1:], dict(view.kwargs))))):
             break
-        chain += [view.args[0]] if view is node else [view, view.args[0]]
-        node = view.args[0]
+        chain += [operand(view)] if view is node else [view, operand(view)]
+        node = operand(view)
     return chain[::-1]
 
 
 def _writes_in_place(module: GraphModule) -> bool:
     return any(
-        isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+        isinstance(node.target, OpOverload) and schema(node.target).is_mutable
         for part in module.modules()
         if isinstance(part, GraphModule)
         for node in part.graph.nodes
     )
-
-
-def _describe_input(node: Node) -> bundle.Input:
-    value = node.meta.get("val")
-    if isinstance(value, torch.Tensor):
-        return bundle.Input(name=node.name, kind="tensor", **_tensor_fields(value))
-    if isinstance(value, _SYMBOLIC):
-        return bundle.Input(name=node.name, kind="number", value=_size(value))
-    # A loaded program wraps its constant inputs.
-    return bundle.Input(name=node.name, kind="constant", value=getattr(value, "value", value))
-
-
-def _symbols(leaves: list[Node], ranges: dict[Any, Any]) -> dict[str, Symbol]:
-    """For each symbol, an input size that gives its value."""
-    symbols = {}
-    for index, node in enumerate(leaves):
-        value = node.meta.get("val")
-        for axis, size in enumerate(value.shape) if _is_tensor(node) else [(None, value)]:  # type: ignore[union-attr]
-            if not isinstance(size, torch.SymInt):
-                continue
-            offset, rest = size.node.expr.as_coeff_Add()
-            scale, symbol = rest.as_coeff_Mul()
-            if not symbol.is_Symbol or str(symbol) in symbols:
-                continue
-            ends = (ranges[symbol].lower, ranges[symbol].upper) if symbol in ranges else (0, None)
-            low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in ends)
-            symbols[str(symbol)] = Symbol(
-                input=index,
-                axis=axis,
-                scale=int(scale),
-                offset=int(offset),
-                # torch traces sizes from 2 up, and accepts 0 and 1 all the same.
-                min=low if low and low > 2 else None,
-                max=high,
-            )
-    return symbols
-
-
-def _argument_names(program: ExportedProgram) -> list[str]:
-    """The names of the positional arguments, then of the keywords."""
-    args, kwargs = _numbered_arguments(program)
-    call = program.module_call_graph[0].signature
-    names = (call and call.forward_arg_names) or [f"arg_{index}" for index in range(len(args))]
-    return [*names[: len(args)], *kwargs]
-
-
-def _named_tuples(*trees: Any) -> dict[str, list[str]]:
-    found = {}
-    for tree in trees:
-        if pytree.is_namedtuple_class(tree.context):
-            name = pytree.SUPPORTED_SERIALIZED_TYPES[tree.context].serialized_type_name
-            found[name] = list(tree.context._fields)
-        found |= _named_tuples(*tree.children())
-    return found
-
-
-def _numbered_arguments(program: ExportedProgram) -> Any:
-    spec = program.call_spec.in_spec
-    return spec.unflatten(range(spec.num_leaves))
-
-
-def _guards(program: ExportedProgram) -> list[str]:
-    """The tracer's conditions, with each way that it has to name leaf N as `L['inputs'][N]`."""
-    args, kwargs = _numbered_arguments(program)
-    named = dict(zip(_argument_names(program), (*args, *kwargs.values()), strict=True))
-    flat = list(range(program.call_spec.in_spec.num_leaves))
-    scopes = [{"args": args, "kwargs": kwargs, "flat_args": flat}, named]
-    sources = {
-        f"L{pytree.keystr(path)}": index
-        for scope in scopes
-        for path, index in pytree.tree_leaves_with_path(scope)
-    }
-    # `*rest` is exported as the arguments `rest_0`, `rest_1`..., and guarded as `rest[0]`...
-    for source, index in list(sources.items()):
-        sources.setdefault(re.sub(r"^(L\['\w+)_(\d+)'\]", r"\1'][\2]", source), index)
-    guards = []
-    for guard in program._guards_code:
-        for source in sorted(sources, key=len, reverse=True):
-            guard = guard.replace(source, f"\0[{sources[source]}]")
-        guards.append(guard.replace("\0", "L['inputs']"))
-    return guards
-
-
-def _tensor_fields(value: torch.Tensor) -> dict[str, Any]:
-    return {
-        "dtype": _name(value.dtype),
-        "device": value.device.type,
-        "shape": [_size(size) for size in value.shape],
-        "order": _order(value),
-    }
-
-
-def _name(constant: object) -> str:
-    return str(constant).removeprefix("torch.")
-
-
-def _size(size: Any) -> int | str:
-    if isinstance(size, int) or size.node.expr.is_Integer:
-        return int(size)
-    return str(PythonPrinter().doprint(size.node.expr))
-
-
-def _typical(size: int | torch.SymInt) -> int:
-    """A size with a large stand-in for each symbol. Comparing the symbols would add guards."""
-    if isinstance(size, int):
-        return size
-    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 5040)))
-
-
-def _order(value: torch.Tensor) -> list[int]:
-    sizes, strides = list(map(_typical, value.shape)), list(map(_typical, value.stride()))
-    return sorted(range(value.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1))
-
-
-def _is_dense(value: torch.Tensor) -> bool:
-    step = 1
-    for axis in reversed(_order(value)):
-        size = _typical(value.shape[axis])
-        if size > 1 and _typical(value.stride(axis)) != step:
-            return False
-        step *= size
-    return True
-
-
-def _is_tensor(node: object) -> bool:
-    return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)

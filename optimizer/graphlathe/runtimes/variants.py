@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from graphlathe.catalog import RULES
 from graphlathe.cost import flops
 from graphlathe.errors import VerificationFailed
 from graphlathe.job import Job, Optimized
@@ -16,6 +17,7 @@ from graphlathe.optimized import optimize_graph
 from graphlathe.runtimes.entries import Plan
 
 _UNTIMED = "not timed"
+_DOUBTFUL = {rule for rules in RULES.values() for rule, text in rules.items() if "(timed)" in text}
 
 
 def variants(job: Job, first: Plan) -> Iterator[Plan]:
@@ -56,7 +58,7 @@ def _other_graphs(job: Job, first: Plan) -> Iterator[Plan]:
         ("disable", event.rule)
         for step in passes
         for event in step.rewrites
-        if event.detail and step.name not in options.enable and event.rule not in options.enable
+        if event.rule in _DOUBTFUL and not {step.name, event.rule} & set(options.enable)
     )
     seen = {str(first.optimized.program.graph)}
     for (switch, rule), _ in choices.most_common():

@@ -1,0 +1,140 @@
+"""Reads what a `Signature` says of inputs and tensors off a traced program."""
+
+import re
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils._sympy.printers import PythonPrinter
+
+from graphlathe import bundle
+from graphlathe.bundle import Symbol
+from graphlathe.nodes import is_tensor
+from graphlathe.torch_private import guards as guard_code
+from graphlathe.torch_private import pytree
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def describe_input(node: Node) -> bundle.Input:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        return bundle.Input(name=node.name, kind="tensor", **tensor_fields(value))
+    if isinstance(value, SYMBOLIC):
+        return bundle.Input(name=node.name, kind="number", value=_size(value))
+    # A loaded program wraps its constant inputs.
+    return bundle.Input(name=node.name, kind="constant", value=getattr(value, "value", value))
+
+
+def input_symbols(leaves: list[Node], ranges: dict[Any, Any]) -> dict[str, Symbol]:
+    """For each symbol, an input size that gives its value."""
+    symbols = {}
+    for index, node in enumerate(leaves):
+        value = node.meta.get("val")
+        for axis, size in enumerate(value.shape) if is_tensor(node) else [(None, value)]:  # type: ignore[union-attr]
+            if not isinstance(size, torch.SymInt):
+                continue
+            offset, rest = size.node.expr.as_coeff_Add()
+            scale, symbol = rest.as_coeff_Mul()
+            if not symbol.is_Symbol or str(symbol) in symbols:
+                continue
+            ends = (ranges[symbol].lower, ranges[symbol].upper) if symbol in ranges else (0, None)
+            low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in ends)
+            symbols[str(symbol)] = Symbol(
+                input=index,
+                axis=axis,
+                scale=int(scale),
+                offset=int(offset),
+                # torch traces sizes from 2 up, and accepts 0 and 1 all the same.
+                min=low if low and low > 2 else None,
+                max=high,
+            )
+    return symbols
+
+
+def argument_names(program: ExportedProgram) -> list[str]:
+    """The names of the positional arguments, then of the keywords."""
+    args, kwargs = _numbered_arguments(program)
+    call = program.module_call_graph[0].signature
+    names = (call and call.forward_arg_names) or [f"arg_{index}" for index in range(len(args))]
+    return [*names[: len(args)], *kwargs]
+
+
+def named_tuples(*trees: Any) -> dict[str, list[str]]:
+    found = {}
+    for tree in trees:
+        if pytree.is_namedtuple_class(tree.context):
+            name = pytree.SUPPORTED_SERIALIZED_TYPES[tree.context].serialized_type_name
+            found[name] = list(tree.context._fields)
+        found |= named_tuples(*tree.children())
+    return found
+
+
+def _numbered_arguments(program: ExportedProgram) -> Any:
+    spec = program.call_spec.in_spec
+    return spec.unflatten(range(spec.num_leaves))
+
+
+def input_guards(program: ExportedProgram) -> list[str]:
+    """The tracer's conditions, with each way that it has to name leaf N as `L['inputs'][N]`."""
+    args, kwargs = _numbered_arguments(program)
+    named = dict(zip(argument_names(program), (*args, *kwargs.values()), strict=True))
+    flat = list(range(program.call_spec.in_spec.num_leaves))
+    scopes = [{"args": args, "kwargs": kwargs, "flat_args": flat}, named]
+    sources = {
+        f"L{pytree.keystr(path)}": index
+        for scope in scopes
+        for path, index in pytree.tree_leaves_with_path(scope)
+    }
+    # `*rest` is exported as the arguments `rest_0`, `rest_1`..., and guarded as `rest[0]`...
+    for source, index in list(sources.items()):
+        sources.setdefault(re.sub(r"^(L\['\w+)_(\d+)'\]", r"\1'][\2]", source), index)
+    guards = []
+    for guard in guard_code(program):
+        for source in sorted(sources, key=len, reverse=True):
+            guard = guard.replace(source, f"\0[{sources[source]}]")
+        guards.append(guard.replace("\0", "L['inputs']"))
+    return guards
+
+
+def tensor_fields(value: torch.Tensor) -> dict[str, Any]:
+    return {
+        "dtype": torch_name(value.dtype),
+        "device": value.device.type,
+        "shape": [_size(size) for size in value.shape],
+        "order": axis_order(value),
+    }
+
+
+def torch_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def _size(size: Any) -> int | str:
+    if isinstance(size, int) or size.node.expr.is_Integer:
+        return int(size)
+    return str(PythonPrinter().doprint(size.node.expr))
+
+
+def _typical(size: int | torch.SymInt) -> int:
+    """A size with a large stand-in for each symbol. Comparing the symbols would add guards."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 5040)))
+
+
+def axis_order(value: torch.Tensor) -> list[int]:
+    sizes, strides = list(map(_typical, value.shape)), list(map(_typical, value.stride()))
+    return sorted(range(value.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1))
+
+
+def is_dense(value: torch.Tensor) -> bool:
+    step = 1
+    for axis in reversed(axis_order(value)):
+        size = _typical(value.shape[axis])
+        if size > 1 and _typical(value.stride(axis)) != step:
+            return False
+        step *= size
+    return True
