@@ -20,5 +20,6 @@ def configure(settings: Settings) -> None:
         formatter = logging.Formatter(pattern, "%H:%M:%S", defaults={"job_id": ""})
     handler.setFormatter(formatter)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
     for package in ("graphlathe_app", "graphlathe_workers"):
         logging.getLogger(package).setLevel(logging.INFO)

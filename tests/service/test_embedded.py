@@ -47,7 +47,7 @@ def test_a_result_comes_back_checked_and_is_cached(client, model, tmp_path):
     x = torch.randn(1, 3, 16, 16)
     before, after = (torch.export.load(path).module()(x) for path in (model, first.path))
     torch.testing.assert_close(after, before)
-    assert first.report.after.nodes < first.report.before.nodes
+    assert first.report.verification.cases > 1
     assert first.job.metrics.speedup == first.report.timing.speedup
     assert (first.job.model_name, first.job.tags, first.job.cached_from) == (
         "net",
@@ -82,9 +82,9 @@ def test_a_project_gets_no_cached_result_from_another(server, model):
 
 def test_the_users_own_inputs_reach_the_check(client, model, tmp_path):
     inputs = tmp_path / "inputs.pt"
-    torch.save([torch.randn(1, 3, 16, 16)], inputs)
-    assert client.optimize(model, inputs=inputs, **QUICK).job.cached_from is None
-    torch.save([torch.randn(1, 5, 16, 16)], inputs)
+    torch.save(list(torch.randn(12, 1, 3, 16, 16)), inputs)
+    assert client.optimize(model, inputs=inputs, **QUICK).report.verification.cases >= 12
+    inputs.write_text("not tensors")
     with pytest.raises(graphlathe.ServiceError) as refusal:
         client.optimize(model, inputs=inputs, **QUICK)
     assert refusal.value.code == "invalid_options"

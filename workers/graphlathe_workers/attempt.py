@@ -71,7 +71,7 @@ class Attempt:
         cache_key = self._cache_key(sources)
         if self.job.use_cache and self._patiently(lambda: self._reuse(cache_key)):
             return True
-        self.folder.work.mkdir(parents=True)
+        self.folder.work.mkdir()
         for path, blob in sources.items():
             self.service.artifacts.fetch(blob, path)
         launcher.run(

@@ -47,7 +47,7 @@ def _environment(gpu: str | None) -> dict[str, str]:
         "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A pool would need /dev/shm, which jobs would share.
         "ORT_DISABLE_TELEMETRY": "1",
-        "CI": "true",  # What turns OpenVINO's telemetry off without a file in the home folder.
+        "OPENVINO_TELEMETRY_OPTOUT": "1",
     }
 
 
@@ -92,7 +92,7 @@ class Launcher:
                 if time.monotonic() > deadline:
                     limit = f"{seconds:g} seconds (GRAPHLATHE_JOB_SECONDS)"
                     raise Failure("timeout", f"The job ran past its limit of {limit}.")
-                if _resident_bytes(pid) > memory:
+                if _uses_more(pid, memory):
                     limit = f"{ByteSize(memory).human_readable()} (GRAPHLATHE_JOB_MEMORY)"
                     raise Failure(
                         "out_of_memory", f"The job went past its memory limit of {limit}."
@@ -135,11 +135,17 @@ class Launcher:
         raise Failure("killed", "The process that starts jobs has died.", passing=True)
 
 
-def _resident_bytes(pid: int) -> int:
-    total = 0
+def _uses_more(pid: int, limit: int) -> bool:
+    """Whether the process and its descendants hold more than `limit` bytes of memory."""
+    sizes = {}
     with suppress(psutil.Error):
         leader = psutil.Process(pid)
         for process in (leader, *leader.children(recursive=True)):
             with suppress(psutil.Error):
-                total += process.memory_info().rss
-    return total
+                sizes[process] = process.memory_info().rss
+    if sum(sizes.values()) > limit:
+        # Forks share pages. Counting each page once is slow, so it is done only now.
+        for process in sizes:
+            with suppress(psutil.Error, AttributeError):
+                sizes[process] = process.memory_full_info().pss
+    return sum(sizes.values()) > limit

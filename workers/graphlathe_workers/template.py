@@ -19,13 +19,24 @@ from typing import NoReturn
 from graphlathe_workers import job
 from graphlathe_workers.job_folder import Order
 
-_PRELOADED = ("graphlathe.engine", "torch._dynamo", "torch.export.pt2_archive._package")
+# What every job would import on its way. A name that a torch release lacks only costs time.
+_PRELOADED = (
+    "graphlathe.engine",
+    "graphlathe.runtimes.pt2",
+    "torch._dynamo",
+    "torch._functorch.aot_autograd",
+    "torch._functorch.partitioners",
+    "torch._inductor.codecache",
+    "torch.export._trace",
+    "torch.utils.flop_counter",
+)
 
 
 def main() -> None:
     answers = os.dup(1)
     os.dup2(2, 1)  # What an import prints must not pass for an answer.
-    for name in _PRELOADED:
+    # Torch's compiler modules may query a GPU as they load, and that would start CUDA.
+    for name in _PRELOADED[:1] if os.environ.get("CUDA_VISIBLE_DEVICES") else _PRELOADED:
         with suppress(ImportError):  # The job then says what is missing.
             import_module(name)
     gc.freeze()  # Collections in a fork would otherwise copy every page.

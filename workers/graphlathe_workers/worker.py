@@ -8,6 +8,8 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
 from sqlalchemy.exc import OperationalError
@@ -100,12 +102,11 @@ class Worker:
         if job := transitions.claim(
             self.service.engine, job_id, self.id, self.settings.lease_seconds
         ):
-            folder = JobFolder(self._scratch / job.lease)
-            try:
+            # Unlike `rmtree`, this also removes what a job made read-only.
+            with TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as name:
+                folder = JobFolder(Path(name))
                 attempt = Attempt(self.service, self.machine, job, folder, self._past_deadline)
                 attempt.run(self._launcher, self.name)
-            finally:
-                shutil.rmtree(folder.root, ignore_errors=True)
 
     def _past_deadline(self) -> bool:
         return time.monotonic() >= self._deadline

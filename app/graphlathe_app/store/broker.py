@@ -19,9 +19,9 @@ def connect(url: str) -> Celery:
     celery.conf.update(
         task_ignore_result=True,
         task_publish_retry=False,
-        # A busy worker then leaves further messages to idle ones.
-        task_acks_late=True,
-        worker_prefetch_multiplier=1,
+        # A solo worker fetches nothing while it runs a job, so it needs no cap. With one, a single
+        # acknowledgement lost to a Redis restart would use the cap up and leave it deaf for good.
+        worker_prefetch_multiplier=0,
         worker_enable_remote_control=False,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
