@@ -133,6 +133,7 @@ def test_derived_sizes_and_float_arithmetic_on_sizes(tmp_path):
     round_trip(
         exported(lambda a, b: (a + 1, b + 1), X, torch.ones(17), dynamic_shapes=shapes), tmp_path
     )
+    assert read(tmp_path / "torch.pt2").program.run_decompositions({}).range_constraints
     assert validate(tmp_path / "torch.pt2").inputs[1].shape[0].startswith("f(s")
 
 

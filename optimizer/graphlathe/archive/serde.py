@@ -129,7 +129,13 @@ def deserialize(
         for name, bounds in program["range_constraints"].items()
     }
     with _ONE_AT_A_TIME:
-        parts = _quick_deserializer().deserialize(module, weights, constants, samples, ranges)
+        deserializer = _quick_deserializer()
+        parts = deserializer.deserialize(module, weights, constants, samples, ranges)
+    # torch files the range of a derived size, such as 2*s0, among those of symbols, and then
+    # cannot trace the program again. The symbol's own range implies it.
+    known = deserializer.shape_env.var_to_range
+    for size in [size for size in known if not size.is_Symbol]:
+        del known[size]
     symbols = parts.names_to_symbols
     result = ExportedProgram(
         root=parts.graph_module,

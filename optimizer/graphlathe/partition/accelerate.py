@@ -1,6 +1,6 @@
 """Splitting for an accelerator, from a job to its partitions' files."""
 
-from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -8,8 +8,9 @@ import torch
 from torch.fx import Node
 
 from graphlathe.archive.writer import write
+from graphlathe.cost import flops
 from graphlathe.errors import Unsupported
-from graphlathe.job import Job, Optimized
+from graphlathe.job import Job
 from graphlathe.optimized import optimize_graph
 from graphlathe.partition import backends
 from graphlathe.partition.capabilities import Capabilities, Forced, inner_nodes
@@ -17,13 +18,28 @@ from graphlathe.partition.decompose import decompose
 from graphlathe.partition.draft import Draft, parts_of
 from graphlathe.partition.flow import Flow
 from graphlathe.partition.names import name_of
-from graphlathe.partition.pieces import Part
 from graphlathe.partition.plan import Plan, split
 from graphlathe.partition.summary import missing_operators, summarize
-from graphlathe.partition_report import SplitReport
+from graphlathe.partition_report import Decomposition
 from graphlathe.profile import Profile, shipped_profile
-from graphlathe.runtimes import onnx, workshop
+from graphlathe.rewrite import Runtime
+from graphlathe.runtimes import workshop
 from graphlathe.runtimes.split import Step
+
+# These bring in operators, or tensors of a rank, that the upload did not have.
+_RESHAPING_PASSES = ["algebra", "channel-shuffle", "siblings", "convolutions", "edge", "cuda"]
+
+
+@dataclass
+class _Attempt:
+    draft: Draft
+    plan: Plan
+    refused: dict[Node, str]
+    decompositions: list[Decomposition]
+
+    def cost(self) -> tuple[int, int, int]:
+        on_cpu = sum(flops(self.draft.graph, node) for node in self.plan.reasons)
+        return on_cpu, len(self.plan.pieces), self.plan.boundary_bytes()
 
 
 class AcceleratorSplit:
@@ -36,38 +52,50 @@ class AcceleratorSplit:
             )
         self.capabilities = Capabilities(profile)
         self.forced = Forced(job.options.unsupported, job.functional)
-        self.draft = Draft.open(job, self._optimize(job))
+        self.min_size = max(profile.min_partition_size, job.options.min_partition_size)
+        chosen = self._attempt(job, [])
+        if not job.options.enable and self._rewrites_cause_fallbacks(job, chosen):
+            moves = all(map(self._may_use, ("aten.permute", "aten.reshape")))
+            plain = self._attempt(job, [*_RESHAPING_PASSES, *([] if moves else ["layout"])])
+            plain.draft.notes.append(
+                "Some rewrites were left out: they need what the accelerator lacks."
+            )
+            chosen = min(chosen, plain, key=_Attempt.cost)
+        self.draft, self.plan = chosen.draft, chosen.plan
         self.draft.notes += self.forced.notes()
+        self.parts = parts_of(self.plan, "scalar" in profile.boundary)
+        self.report = summarize(profile.name, self.plan, self.parts)
+        self.report.decompositions = chosen.decompositions
+        plan_for = partial(split, self.plan.flow, min_size=self.min_size)
+        self.report.missing_operators = missing_operators(self.plan, chosen.refused, plan_for)
 
-        job.progress("partition", 0.7)
-        decompositions = decompose(self.draft.graph, self._refusal)
-        flow = Flow(self.draft.graph)
-        self.refused = self._refusals(job, flow)
-        min_size = max(profile.min_partition_size, job.options.min_partition_size)
-        plan_for: Callable[[dict[Node, str]], Plan] = partial(split, flow, min_size=min_size)
-        self.plan = plan_for(self.refused)
-        self.parts: list[Part] = parts_of(self.plan, "scalar" in profile.boundary)
-        self.report: SplitReport = summarize(profile.name, self.plan, self.parts)
-        self.report.decompositions = decompositions
-        self.report.missing_operators = missing_operators(self.plan, self.refused, plan_for)
-
-    def _optimize(self, job: Job) -> Optimized:
-        """Plain ATen, without the rewrites that would bring in what the accelerator lacks."""
-        profile, has = self.profile, self.capabilities.has
-        disable = list(job.options.disable)
-        if profile.operators is not None or profile.max_rank is not None:
-            disable += [] if "conv-shuffle" in job.options.enable else ["conv-shuffle"]
-        if not has("aten.permute"):
-            disable.append("layout")
-        options = job.options.model_copy(update={"portable": True, "disable": disable})
-
+    def _attempt(self, job: Job, left_out: list[str]) -> _Attempt:
         def keep(node: Node) -> bool:
             return self.forced.claims(node) or self.capabilities.needs_own_spelling(node)
 
+        disable = [*job.options.disable, *left_out]
+        options = job.options.model_copy(update={"portable": True, "disable": disable})
         # What pays in PyTorch on this device says nothing about any other runtime.
-        in_torch = job.options.accelerator is None or profile.runtime == job.device == "cuda"
-        runtime = "torch" if in_torch else "onnx"
-        return optimize_graph(job, runtime, options=options, keep=keep, timed=in_torch)  # type: ignore[arg-type]
+        in_torch = job.options.accelerator is None or self.profile.runtime == job.device == "cuda"
+        runtime: Runtime = "torch" if in_torch else "onnx"
+        quiet = replace(job, progress=lambda stage, fraction: None) if left_out else job
+        optimized = optimize_graph(quiet, runtime, options=options, keep=keep, timed=in_torch)
+        job.progress("partition", 0.7)
+        draft = Draft.open(job, optimized)
+        decompositions = decompose(draft.graph, self._refusal)
+        flow = Flow(draft.graph)
+        refused = self._refusals(job, flow)
+        return _Attempt(draft, split(flow, refused, self.min_size), refused, decompositions)
+
+    def _may_use(self, name: str) -> bool:
+        return self.capabilities.has(name) and name not in self.forced.operators
+
+    def _rewrites_cause_fallbacks(self, job: Job, attempt: _Attempt) -> bool:
+        """Whether a node falls back for a reason that the upload does not give."""
+        refusal = self.capabilities.refusal
+        known = {refusal(node) for node in job.functional.graph.nodes if node.op == "call_function"}
+        added = (node for node in attempt.refused if "kept" not in node.meta)
+        return any(self.forced.by_operator(n) or refusal(n) not in {None, *known} for n in added)
 
     def _refusal(self, node: Node) -> str | None:
         if reason := self.forced.reason(node) or self.capabilities.refusal(node):
@@ -104,7 +132,7 @@ class AcceleratorSplit:
                 step.onnx = step.name
                 (folder / step.onnx).mkdir()
                 try:
-                    onnx.convert(program, folder / step.onnx, {})
+                    backends.convert_to_onnx(program, folder / step.onnx)
                 except Exception as error:  # The exporter raises every kind.
                     raise Unsupported(
                         f"{step.name} cannot be converted to ONNX: {workshop.reason(error)}. "

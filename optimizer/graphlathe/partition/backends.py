@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
@@ -85,6 +86,16 @@ def onnx_refusals(flow: Flow, refused: dict[Node, str], scratch: Path) -> dict[N
     return found
 
 
+def convert_to_onnx(program: ExportedProgram, folder: Path) -> None:
+    """The exporter's warnings are about its own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        onnx.convert(program, folder, {})
+    finally:
+        logging.disable(before)
+
+
 def _kind(node: Node) -> str:
     def describe(given: Any) -> Any:
         if is_tensor(given):
@@ -123,7 +134,7 @@ def _onnx_failure(graph: Graph, nodes: Sequence[Node], scratch: Path) -> str | N
         part = extract(flow, Piece("probe", True, flow.operators), numbers_cross=False)
         program = export(part, {}, None, [None] * len(part.inputs))
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            onnx.convert(program, Path(folder), {})
+            convert_to_onnx(program, Path(folder))
             onnx.start(Path(folder), {"runtime": "onnxruntime"})
     except Unsupported:
         raise

@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from graphlathe.graph import Graph
 from graphlathe.job import Job, Optimized
-from graphlathe.nodes import operand
+from graphlathe.nodes import aten, op, operand
 from graphlathe.partition import pieces
 from graphlathe.partition.pieces import Part
 from graphlathe.partition.plan import Plan
 from graphlathe.pins import memory_order
 from graphlathe.runtimes.flatten import Flat, flatten
-from graphlathe.runtimes.signature import Restored
+from graphlathe.runtimes.signature import Restored, arrange
 from graphlathe.runtimes.split import Step, Wiring, size_value, weights_of
 
 
@@ -36,6 +37,9 @@ class Draft:
         for node in graph.fx.nodes:
             if node.name in kept:
                 node.meta.update(kept=True, frozen=True)
+        results = zip(operand(graph.output), flat.signature.results, strict=True)
+        for node in [node for node, result in results if not result.writes]:
+            _leave_strides_to_the_bundle(graph, node)
         return cls(job, optimized, flat, graph)
 
     @cached_property
@@ -45,7 +49,13 @@ class Draft:
 
         def record(inputs: list[Any]) -> Sequence[torch.Tensor]:
             seen.extend(x.clone() if isinstance(x, torch.Tensor) else x for x in inputs)
-            return self.flat.program.graph_module(*weights_of(self.flat.program), *inputs)
+            results = self.flat.program.graph_module(*weights_of(self.flat.program), *inputs)
+            # A run is what was checked against the upload; the graph's metadata was not.
+            for described, result in zip(self.flat.signature.results, results, strict=True):
+                if memory_order(result) and arrange(result, described.order) is not result:
+                    described.order = _order(result)
+                    described.strides = described.strides and list(result.stride())
+            return results
 
         restored = Restored(record, self.flat.signature, self.flat.state)
         self.job.bind(restored, self.optimized.interface)()
@@ -95,3 +105,14 @@ def parts_of(plan: Plan, numbers_cross: bool = False) -> list[Part]:
 
 def _order(tensor: torch.Tensor) -> list[int]:
     return list(memory_order(tensor) or range(tensor.dim()))
+
+
+def _leave_strides_to_the_bundle(graph: Graph, result: Node) -> None:
+    """A bundle gives its results their strides, so no accelerator has to be able to."""
+    copy = operand(result) if op(result) is aten.permute.default else result
+    if op(copy) is not aten.contiguous.default or len(copy.users) + len(result.users) != 2:
+        return
+    with graph.before(result):
+        new = operand(copy) if copy is result else graph.permute(operand(copy), operand(result, 1))
+    if new.op == "call_function":
+        graph.replace({result: new})

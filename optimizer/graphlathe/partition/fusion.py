@@ -1,7 +1,7 @@
 """Says how each operator can take part in a generated kernel."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import StrEnum
 from typing import Any
 
@@ -78,7 +78,7 @@ class FusionRules:
 
     def kinds(self, graph: ExportedProgram | fx.GraphModule | fx.Graph) -> dict[Node, Kind]:
         """The kind of each operator."""
-        nodes: Iterable[Node] = getattr(graph, "graph", graph).nodes  # type: ignore[union-attr]
+        nodes = (graph if isinstance(graph, fx.Graph) else graph.graph).nodes
         return {node: self.kind(node) for node in nodes if node.op == "call_function"}
 
 
