@@ -29,6 +29,7 @@ from graphlathe.job import Delivery, Job, Progress
 from graphlathe.limits import Limits
 from graphlathe.nodes import tensors_in
 from graphlathe.options import Options
+from graphlathe.program import correct_output_strides
 from graphlathe.report import Report
 from graphlathe.torch_private import functionalize, pytree
 from graphlathe.tuning import Tuner
@@ -190,6 +191,7 @@ def _prepare(
     bound = BUDGETS.get(options.precision) if options.tolerance is None else options.tolerance
     checker = Checker(upload, functional, bound)
     _add_calls(checker, maker, sizes, given, blame_options=bool(given or options.shapes))
+    correct_output_strides(functional, checker.outputs())
     tuner = Tuner(device, options.tuning_seconds)
     target = options.target or ("cuda" if on_cuda else "cpu")
     workload = checker.calls[0]

@@ -16,7 +16,7 @@ from graphlathe import torch_private as private
 from graphlathe.canonical import canonicalize
 from graphlathe.graph import DEBUG_KEYS, Graph
 from graphlathe.nodes import aten, constant, is_tensor, operand, tensors_in, value
-from graphlathe.pins import NEED_STRIDES, insert_pins, lower_pins, memory_order
+from graphlathe.pins import NEED_STRIDES, insert_pins, lower_pins, memory_order, pin
 from graphlathe.report import InterfaceChange
 from graphlathe.sites import SITE, is_site
 
@@ -35,6 +35,18 @@ def state_names(functional: ExportedProgram) -> list[str]:
     written = {s.target for s in functional.graph_signature.output_specs if s.kind in kinds}
     memory = {stored[name].untyped_storage().data_ptr() for name in written if name}
     return [name for name, held in stored.items() if held.untyped_storage().data_ptr() in memory]
+
+
+def correct_output_strides(functional: ExportedProgram, outputs: Sequence[Any]) -> None:
+    """Record the memory order that real `outputs` have: tracing sometimes predicts another."""
+    specs = functional.graph_signature.output_specs
+    results = zip(specs, operand(functional.graph.output_node()), strict=True)
+    returned = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
+    for node, real in zip(returned, outputs, strict=True):
+        order = memory_order(real) if is_tensor(node) else None
+        if order is not None and order != memory_order(value(node)) and node.op == "call_function":
+            with private.inferring(private.fake_mode_of([value(node)])):
+                node.meta["val"] = pin(value(node), order, owner=True)
 
 
 @dataclass

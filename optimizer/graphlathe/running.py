@@ -12,7 +12,8 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from graphlathe.interface import Call
-from graphlathe.nodes import arguments
+from graphlathe.nodes import arguments, aten
+from graphlathe.pins import NEED_STRIDES
 from graphlathe.program import stored_tensors
 from graphlathe.sites import SITE, is_site
 from graphlathe.torch_private import pytree
@@ -68,8 +69,10 @@ class Stepper(fx.Interpreter):
             return n.target(**{k: self._at_site(site, k, given) for k, given in named.items()})  # type: ignore[operator]
         if self._widen:
             args, kwargs = map_aggregate((args, kwargs), self._widened)
+        # Tracing can be wrong about strides, and then writes a view where a copy is needed.
+        target = aten.reshape.default if n.target in NEED_STRIDES else n.target
         start = time.perf_counter()
-        result = n.target(*args, **kwargs)  # type: ignore[operator]
+        result = target(*args, **kwargs)  # type: ignore[operator]
         if isinstance(result, torch.Tensor) and result.is_cuda:
             torch.cuda.synchronize()
         self.seconds[n] = time.perf_counter() - start

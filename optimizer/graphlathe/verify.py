@@ -72,6 +72,10 @@ class Checker:
         self._expected.append(self._observe(self._reference, call, len(self.calls), ()))
         self.calls.append(call)
 
+    def outputs(self) -> list[Any]:
+        """What the upload returned for the first call, flattened."""
+        return [got for name, got in self._expected[0].values.items() if name.startswith("output")]
+
     def proves_something(self) -> bool:
         """Whether each float output is more than NaN for some input."""
         outcomes = [outcome.values for outcome in self._expected]

@@ -118,9 +118,14 @@ def _fixed(frame: Frame, tensor: Node, order: Order | None) -> Port:
 
 
 def _matrix_order(x: Node, product: Node) -> Order | None:
-    """Matrix products read their second operand transposed for free."""
+    """Converters' products of rank 2 or 3 read their second operand transposed for free."""
     count = rank(x)
-    if x is product.args[-1] and op(x) is aten.permute.default and operand(x, 1)[-2] == count - 1:
+    if (
+        count < 4
+        and x is product.args[-1]
+        and op(x) is aten.permute.default
+        and operand(x, 1)[-2] == count - 1
+    ):
         return (*range(count - 2), count - 1, count - 2)
     return None
 

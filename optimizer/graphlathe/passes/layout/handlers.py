@@ -117,8 +117,8 @@ _TABLE: dict[str, Handler] = {
         ),
         (
             Handler("cannot", _FIRST, either=True),
-            "group_norm native_group_norm instance_norm _native_batch_norm_legit native_batch_norm prelu "
-            "pixel_shuffle pixel_unshuffle channel_shuffle",
+            "group_norm native_group_norm instance_norm _native_batch_norm_legit "
+            "native_batch_norm prelu pixel_shuffle pixel_unshuffle channel_shuffle",
         ),
         (
             POINTWISE,
