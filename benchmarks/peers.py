@@ -28,12 +28,12 @@ from graphlathe.archive.reader import read
 from graphlathe.archive.writer import write
 from graphlathe.measure import interleave, paired
 from graphlathe.runtimes import aoti, entries, onnx, workshop
-from graphlathe.runtimes.turns import take_turns, wait_for_quiet
+from graphlathe.runtimes.turns import take_turns
 
 PEERS = {"aoti": "AOTI", "onnxruntime": "ORT", "openvino": "OV"}
 DTYPES = {"original": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Autotuning takes a second compile, so the peer gets it wherever it could decide the comparison.
-WORTH_AUTOTUNING = 1.15
+WORTH_AUTOTUNING = 1.1
 Calls = dict[tuple[str, str], Callable[[], object]]
 
 
@@ -104,8 +104,11 @@ def peer_calls(result: graphlathe.Result, precision: str) -> Calls:
             write(torch.export.export(module, tuple(inputs)), program)
         extra[precision] = {"precision": precision}
     winner = next(found for found in candidates if found.delivered)
+    # On a CPU, only matrix products are autotuned. Nearly every model ends in one or two.
+    operators = [node.operator for node in result.report.graphs.before]
+    has_products = operators.count("aten.linear") + operators.count("aten.matmul") > 2
     close = times.get(("aoti", ""), math.inf) <= WORTH_AUTOTUNING * min(times.values())
-    if "autotuned" in winner.settings or (close and result.report.before.flops > 2e9):
+    if "autotuned" in winner.settings or (close and has_products):
         extra["autotuned"] = {"precision": precision, "autotune": True}
     for name, settings in extra.items():
         if folder := compile_peer(race, program, f"peer-{name}", **settings):
@@ -184,7 +187,6 @@ def arguments(description: str | None, precisions: list[str]) -> argparse.Namesp
 def main() -> None:
     given = arguments(__doc__, list(DTYPES))
     print_header()
-    wait_for_quiet()
     peak = peak_flops(DTYPES[given.precision])
     print(
         f"Batch {given.batch}, precision {given.precision}, {torch.get_num_threads()} threads, "

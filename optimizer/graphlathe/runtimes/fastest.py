@@ -8,7 +8,7 @@ from graphlathe import runtimes
 from graphlathe.errors import GraphlatheError
 from graphlathe.job import Delivery, Job
 from graphlathe.report import Candidate
-from graphlathe.runtimes import pt2, race
+from graphlathe.runtimes import pt2, race, split
 from graphlathe.runtimes.entries import Entry
 
 
@@ -16,13 +16,14 @@ def build(job: Job) -> Delivery:
     def early(stage: str, fraction: float) -> None:
         job.progress(stage, 0.1 + 0.4 * fraction)
 
+    # The plain .pt2 seldom wins, so most of the budget is kept for the others.
+    kept = job.options.tuning_seconds * 2 / 3
+    job.tuner.seconds_left -= kept
     plain = _finished("torch", pt2.build, replace(job, progress=early))
     field = race.first_heat(job, ["aoti", "onnx"], [plain])
-    field += race.second_heat(job, field)
+    field += race.second_heat(job, field, kept + max(job.tuner.seconds_left, 0))
     if not any(entry.run for entry in field if entry.candidate.runtime == "aoti"):
         # What cannot be compiled whole may still be compiled in groups.
-        from graphlathe.runtimes import split
-
         options = job.options.model_copy(update={"format": "split", "accelerator": "fuser"})
         field.append(_finished("fuser", split.build, replace(race.quiet(job), options=options)))
     return race.finish(job, field)

@@ -30,7 +30,7 @@ _SECONDS = 1.5
 
 def deliver_fastest(job: Job, formats: Sequence[Compiled]) -> Delivery:
     field = first_heat(job, formats)
-    return finish(job, field + second_heat(job, field))
+    return finish(job, field + second_heat(job, field, job.options.tuning_seconds))
 
 
 def first_heat(job: Job, formats: Sequence[Compiled], plain: Sequence[Entry] = ()) -> list[Entry]:
@@ -50,9 +50,9 @@ def first_heat(job: Job, formats: Sequence[Compiled], plain: Sequence[Entry] = (
     return field + entries.build(job, plans, [entry for entry in field if entry.run])
 
 
-def second_heat(job: Job, field: Sequence[Entry]) -> list[Entry]:
+def second_heat(job: Job, field: Sequence[Entry], budget: float) -> list[Entry]:
     ours = [entry for entry in field if entry.run and entry.plan and entry.plan.optimized]
-    if not ours or job.options.tuning_seconds <= 0:
+    if not ours or budget <= 0:
         return []
     job.progress("race", 0.7)
     running = [entry for entry in field[1:] if entry.run]
@@ -62,7 +62,7 @@ def second_heat(job: Job, field: Sequence[Entry]) -> list[Entry]:
     for entry in sorted(ours, key=_median):
         if entry.plan and _median(entry) <= limit:
             leaders.setdefault(entry.plan.format, entry)
-    return entries.build(job, list(_affordable(job, list(leaders.values()))))
+    return entries.build(job, list(_affordable(job, list(leaders.values()), budget)))
 
 
 def finish(job: Job, field: Sequence[Entry]) -> Delivery:
@@ -97,9 +97,9 @@ def quiet(job: Job) -> Job:
     return replace(job, progress=lambda stage, fraction: None)
 
 
-def _affordable(job: Job, leaders: list[Entry]) -> Iterator[Plan]:
+def _affordable(job: Job, leaders: list[Entry], budget: float) -> Iterator[Plan]:
     """Each leader's variants in turn, until their expected build times use up the budget."""
-    deadline = time.perf_counter() + job.options.tuning_seconds
+    deadline = time.perf_counter() + budget
     queue = [(entry, variants(quiet(job), entry.plan)) for entry in leaders if entry.plan]
     while queue and time.perf_counter() < deadline:
         entry, remaining = queue.pop(0)

@@ -30,7 +30,8 @@ def variants(job: Job, first: Plan) -> Iterator[Plan]:
     yield from _other_graphs(job, first)
     if tunes and job.device == "cpu":
         yield _autotuned(first)
-    if first.format == "aoti":
+    # It hardly ever wins, so it is not worth a compile while other runtimes are in the race.
+    if job.options.format == "aoti":
         yield replace(first, label="no freezing", settings={"freezing": False})
 
 
