@@ -10,6 +10,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from graphlathe.resources import ACTIVE
+from graphlathe_app.store.database import among
 from graphlathe_app.store.tables import jobs
 
 _TICK = 0.1
@@ -50,11 +51,12 @@ class Waiters:
             await asyncio.sleep(_TICK)
             watched = set(self._events)
             with suppress(SQLAlchemyError):  # The next tick asks again.
-                active = set() if self.closing else await run_in_threadpool(self._active)
+                active = set() if self.closing else await run_in_threadpool(self._active, watched)
                 for job_id in watched - active:
                     for event in self._events.get(job_id, ()):
                         event.set()
 
-    def _active(self) -> set[str]:
+    def _active(self, ids: set[str]) -> set[str]:
         with self._engine.connect() as connection:
-            return set(connection.scalars(select(jobs.c.id).where(jobs.c.status.in_(ACTIVE))))
+            query = select(jobs.c.id).where(among(connection, jobs.c.id, [*ids]))
+            return set(connection.scalars(query.where(jobs.c.status.in_(ACTIVE))))

@@ -105,8 +105,7 @@ class Client:
         try:
             job = self.wait(job.id, progress)
         except KeyboardInterrupt:
-            with suppress(ServiceError), self._send("POST", f"/jobs/{job.id}/cancel"):
-                pass
+            self._try_once("POST", f"/jobs/{job.id}/cancel")
             raise
         if job.status != "succeeded":
             error = job.error or Problem(code="cancelled", message="It was cancelled.")
@@ -252,10 +251,18 @@ class Client:
                     with self._send("PATCH", address, content=piece(), headers=headers) as response:
                         upload.offset = int(response.headers["Upload-Offset"])
 
-            self._retrying(rest, lambda: upload.offset)
+            try:
+                self._retrying(rest, lambda: upload.offset)
+            except BaseException:
+                self._try_once("DELETE", address)
+                raise
             name = "".join(char if char.isprintable() else "_" for char in path.name)
             query = {"upload_id": upload.id, "sha256": checksum.result(), "name": name}
         return StoredFile.model_validate(self._json("POST", collection, params=query))
+
+    def _try_once(self, method: str, path: str) -> None:
+        with suppress(ServiceError), self._send(method, path, timeout=5):
+            pass
 
     def _json(self, method: str, path: str, **request: Any) -> Any:
         try:

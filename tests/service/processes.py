@@ -201,7 +201,7 @@ class S3(Process):
         }
         command = [self.weed, "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.telemetry=false", "-master.peers=none", "-volume.minFreeSpace=0"]
-        command += ["-master.volumeSizeLimitMB=64", "-volume.max=50"]
+        command += ["-master.volumeSizeLimitMB=64", "-volume.max=50", "-master.electionTimeout=1s"]
         command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
         command += [f"-{name}={port}" for name, port in ports.items()]
         env = environment(**self.settings)

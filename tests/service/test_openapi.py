@@ -7,6 +7,7 @@ from tests.service.processes import Server
 from tests.service.programs import submit
 
 CHECKS = "not_a_server_error,status_code_conformance,response_schema_conformance"
+CHECKS += ",content_type_conformance"
 
 
 def test_generated_requests(postgres, redis, tmp_path):

@@ -114,10 +114,14 @@ def get_report(job_id: str, caller: Caller, service: CurrentService) -> Response
     return Response(report, media_type="application/json")
 
 
-@router.get("/jobs/{job_id}/log", response_class=PlainTextResponse)
-def get_log(job_id: str, caller: Caller, service: CurrentService) -> str:
+@router.get(
+    "/jobs/{job_id}/log",
+    response_class=Response,
+    responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
+)
+def get_log(job_id: str, caller: Caller, service: CurrentService) -> Response:
     """What the job has logged so far, over all its attempts."""
-    return jobs.log(service.engine, caller.project_id, job_id)
+    return PlainTextResponse(jobs.log(service.engine, caller.project_id, job_id))
 
 
 @router.post("/jobs/{job_id}/cancel", responses=documented(Conflict))

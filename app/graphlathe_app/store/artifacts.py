@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote, urlsplit
@@ -103,6 +104,12 @@ class Artifacts:
 
     def delete(self, key: str) -> None:
         with _translated(key), suppress(FileNotFoundError):
+            if self.folder:
+                # What the library was still writing when its process was killed.
+                for attempt in count(1):
+                    if not (staged := self.folder / f"{key}#{attempt}").exists():
+                        break
+                    staged.unlink()
             self._store.delete(key)
 
     def check(self) -> None:

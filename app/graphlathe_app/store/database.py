@@ -1,5 +1,6 @@
 """Connects to Postgres or SQLite, and holds the little that differs between them."""
 
+import json
 import sqlite3
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -7,13 +8,18 @@ from typing import Any
 from uuid import uuid4
 
 from sqlalchemy import (
+    Column,
+    ColumnElement,
     Connection,
     Engine,
     Row,
     Table,
+    Text,
+    any_,
     create_engine,
     event,
     func,
+    literal,
     make_url,
     select,
 )
@@ -54,6 +60,18 @@ def now(connection: Connection) -> datetime:
     if connection.dialect.name == "sqlite":
         return datetime.now(UTC)
     return connection.execute(select(func.clock_timestamp(type_=Timestamp))).scalar_one()
+
+
+def in_future(connection: Connection, column: Column[datetime]) -> ColumnElement[bool]:
+    """`column > now(connection)`, without the extra round trip."""
+    return column > (now(connection) if connection.dialect.name == "sqlite" else func.now())
+
+
+def among(connection: Connection, column: Column[str], values: list[str]) -> ColumnElement[bool]:
+    """`column IN values`, as one parameter however many they are."""
+    if connection.dialect.name == "sqlite":
+        return column.in_(select(func.json_each(json.dumps(values)).table_valued("value")))
+    return column == any_(literal(values, postgresql.ARRAY(Text)))
 
 
 def upsert(

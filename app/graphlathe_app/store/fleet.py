@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine, delete, select
 
 from graphlathe.resources import Worker
-from graphlathe_app.store.database import Record, now, upsert
+from graphlathe_app.store.database import Record, in_future, now, upsert
 from graphlathe_app.store.tables import jobs, workers
 
 
@@ -25,7 +25,7 @@ def leave(engine: Engine, worker_id: str) -> None:
 
 
 def live(connection: Connection) -> Sequence[Record]:
-    query = select(workers).where(workers.c.expires_at > now(connection))
+    query = select(workers).where(in_future(connection, workers.c.expires_at))
     return connection.execute(query.order_by(workers.c.name, workers.c.id)).all()
 
 

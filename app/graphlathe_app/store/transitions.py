@@ -39,7 +39,9 @@ def next_job(engine: Engine, devices: Collection[str], formats: Collection[str])
         turns = select(oldest.scalar_subquery()).select_from(projects)
         turns = turns.where(exists().where(fits, ours))
         return connection.scalar(
-            turns.order_by(running, projects.c.served_at.nulls_first()).limit(1)
+            turns.order_by(
+                running, projects.c.served_at.nulls_first(), projects.c.created_at
+            ).limit(1)
         )
 
 
