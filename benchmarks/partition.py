@@ -133,44 +133,47 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-@torch.library.custom_op("benchmark::route", mutates_args=())
-def route(x: torch.Tensor) -> torch.Tensor:
-    """Python code, which no native package or ONNX file can hold."""
-    return torch.from_numpy(x.numpy()[:, ::-1].copy())
-
-
-route.register_fake(torch.empty_like)
-
-
 class Block(nn.Module):
-    """A gated block with its norm and activation written out, as model code often has them."""
+    """A gated block with its norm and activation written out, as model code often has them.
+
+    It ends with a sparse product, which AOTInductor cannot run.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.scale = nn.Parameter(torch.rand(width) + 0.5)
         self.gate, self.up = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
+        self.down, self.router = nn.Linear(4 * width, width), nn.Linear(width, 4)
+        self.experts = nn.Parameter(torch.randn(4, width))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.scale
         gate = self.gate(y)
         gate = 30 * torch.tanh(gate / 30)
-        return route(x + self.down(gate * torch.sigmoid(1.702 * gate) * (self.up(y) + 1)))
+        x = x + self.down(gate * torch.sigmoid(1.702 * gate) * (self.up(y) + 1))
+        return x + torch.sparse.mm(self.router(y).relu().to_sparse(), self.experts)
 
 
 def compare_fusion(tokens: int) -> None:
     torch.manual_seed(0)
-    x = torch.randn(1, tokens, 128)
+    x = torch.randn(tokens, 128)
     program = torch.export.export(nn.Sequential(*(Block(128) for _ in range(4))).eval(), (x,))
-    optimize = partial(graphlathe.optimize, program, custom_ops=[__spec__.name])
-    plain, fused = optimize(), optimize(accelerator="fuser")
+    plain, fused = (graphlathe.optimize(program, format=name) for name in ("pt2", "fastest"))
+    whole = [each for each in fused.report.candidates if each.runtime == "aoti"]
+    assert all(each.failure for each in whole), "this torch compiles the model whole"
+    print(f"AOTInductor on the whole model: {whole[0].failure[:120]}\n")
+    (grouped,) = (each for each in fused.report.candidates if each.runtime == "fuser")
+    assert not grouped.failure, grouped.failure
+    if not grouped.delivered:
+        print(f"`fastest` chose {fused.report.format}, not fusion groups.\n")
+        fused = graphlathe.optimize(program, accelerator="fuser")
     calls = [partial(result.module(), x) for result in (plain, fused)]
     timing = paired(*interleave(calls, seconds=5))
     groups = fused.report.split.groups
     print_columns(["Model", "Groups", "Kernels", ".pt2 (ms)", "Groups (ms)", "Ratio", "Interval"])
     print_row(
         [
-            f"4 gated blocks with a Python operator, {tokens} tokens",
+            f"4 gated blocks with a sparse product, {tokens} tokens",
             len(groups),
             len({group.kernel for group in groups} - {""}),
             *(f"{side.median_ms:.2f}" for side in (timing.before, timing.after)),

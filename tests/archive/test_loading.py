@@ -137,6 +137,12 @@ def test_derived_sizes_and_float_arithmetic_on_sizes(tmp_path):
     assert validate(tmp_path / "torch.pt2").inputs[1].shape[0].startswith("f(s")
 
 
+def test_an_operator_without_a_shape_function_can_be_traced_again(tmp_path):
+    program = exported(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -9, 9), X)
+    traced = round_trip(program, tmp_path).run_decompositions({})
+    assert torch.equal(traced.module()(X), program.module()(X))
+
+
 def test_the_summary(tmp_path):
     info = validate(pack(ordinary(), tmp_path / "a.pt2"))
     assert (info.device, info.torch_version) == ("cpu", torch.__version__)

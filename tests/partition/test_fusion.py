@@ -7,7 +7,6 @@ from torch import nn
 from torch.export import Dim
 
 import graphlathe
-from benchmarks.partition import Block
 from graphlathe.errors import InvalidOptions, Unsupported
 from graphlathe.partition import FusionRules, Kind, fusion_rules, groups
 from graphlathe.runtimes import aoti
@@ -126,13 +125,21 @@ def test_without_a_compiler(monkeypatch):
         split(lambda x: x.sin().cos(), X, accelerator="fuser")
 
 
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        return ((x * self.scale).softmax(-1) + x / x.shape[0]).cumsum(0)
+
+
 def test_kernels_are_shared_and_other_inputs_run_uncompiled(monkeypatch):
     require_program("g++")
-    model = nn.Sequential(Block(8), Block(8))
-    options = {"accelerator": "fuser", "custom_ops": ["benchmark::route"]}
-    result = split(model, X, dynamic=({1: Dim.DYNAMIC},), **options)
+    model = nn.Sequential(Layer(), Layer())
+    result = split(model, X[0], dynamic=({0: Dim.DYNAMIC},), accelerator="fuser")
     found = result.report.split.groups
-    assert len(found) == 2 * len(list(result.path.glob("kernel_*"))) >= 2
+    assert (len(found), len(list(result.path.glob("kernel_*")))) == (2, 1)
     assert all(group.kernel and group.bytes_saved for group in found)
 
     calls, start = [], aoti.start
@@ -143,7 +150,7 @@ def test_kernels_are_shared_and_other_inputs_run_uncompiled(monkeypatch):
 
     monkeypatch.setattr(aoti, "start", counting)
     loaded = graphlathe.load(result.path)
-    for x in X + 1, torch.randn(2, 9, 8):
+    for x in X[1], torch.randn(9, 8):
         with torch.no_grad():
             torch.testing.assert_close(loaded(x), model(x), rtol=1e-4, atol=1e-5)
         assert len(calls) == len(found)

@@ -10,10 +10,11 @@ from torch.export import Dim
 
 import graphlathe
 from benchmarks.partition import random_unsupported
-from graphlathe.errors import InvalidOptions, Unsupported
+from graphlathe.errors import InvalidOptions, Unsupported, VerificationFailed
 from graphlathe.partition import accelerate
 from graphlathe.pipeline import PIPELINE
 from graphlathe.profile import Profile
+from graphlathe.runtimes import split as runtime
 from tests.hard_cases import CASES, Parts
 from tests.partition.support import operators, programs, reasons, sides, split, steps
 from tests.runtimes.support import assert_behaves_like, export_case
@@ -180,6 +181,15 @@ def test_sizes_from_the_data_stay_on_one_side():
     assert {"aten.index", "aten.tanh", "aten.cos"} <= set(operators(result, "fallback")[0])
 
 
+def test_a_sparse_tensor_never_crosses():
+    def function(x):
+        return torch.sparse.mm(x.relu().to_sparse(), x.T).tanh()
+
+    result = split(function, X[0, 0], unsupported=["aten.to_sparse"])
+    assert sides(result) == "afa"
+    assert {"aten.to_sparse", "aten._sparse_mm"} <= set(operators(result, "fallback")[0])
+
+
 def test_random_draws_keep_their_order():
     def function(x):
         first = torch.rand_like(x.cumsum(0))
@@ -200,6 +210,26 @@ def test_the_boundary_falls_where_the_tensor_is_smallest():
     result = split(function, X, unsupported=["aten.cumsum"])
     between = [b for b in result.report.split.boundaries if b.source[0] == b.target[0] == "a"]
     assert [boundary.bytes for boundary in between] == [2 * 3 * 4 * 4]
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_wrong_split_is_never_delivered(monkeypatch, quantized):
+    """A quantized graph passes region by region, which must not excuse its split."""
+
+    class Net(Parts):
+        def forward(self, x):
+            y = self.norm(self.conv(x)).relu()
+            return (y * 3e3).round() % 2 if quantized else y
+
+    torch.manual_seed(0)
+    net = Net(conv=nn.Conv2d(3, 16, 3), norm=nn.BatchNorm2d(16, eps=0.3))
+    x = torch.randn(2, 3, 32, 32)
+    method = split(net, x, unsupported=["relu"]).report.verification.method
+    assert method == ("regions" if quantized else "outputs")
+    weights_of = runtime.weights_of
+    monkeypatch.setattr(runtime, "weights_of", lambda part: [w * 1.01 for w in weights_of(part)])
+    with pytest.raises(VerificationFailed, match="differs"):
+        split(net, x, unsupported=["relu"])
 
 
 def test_the_minimum_partition_size():
@@ -279,15 +309,15 @@ def test_an_operator_keeps_the_spelling_that_the_profile_has():
 
 
 def test_a_rewrite_that_needs_a_missing_operator_is_left_out():
-    net = nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.ReLU())
+    net = nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 2))
     result = split(net, X, accelerator=profile(operators=["conv2d", "relu"]), target="edge")
     assert sides(result) == "a"
-    assert operators(result, "accelerator") == [["aten.conv2d", "aten.relu"]]
+    assert operators(result, "accelerator") == [["aten.conv2d", "aten.relu", "aten.conv2d"]]
     assert any("left out" in note for note in result.report.notes)
 
 
 def test_the_passes_that_may_be_left_out_exist():
-    assert {*accelerate._RESHAPING_PASSES, "layout"} <= {step.name for step in PIPELINE}
+    assert {"layout"}.union(*accelerate._RESHAPING_PASSES) <= {step.name for step in PIPELINE}
 
 
 SIMPLE = "add mul div sum amax mean exp erf tanh sigmoid clamp pow softplus reshape mm bmm clone"

@@ -136,6 +136,8 @@ def deserialize(
     known = deserializer.shape_env.var_to_range
     for size in [size for size in known if not size.is_Symbol]:
         del known[size]
+    # As after an export. Operators without a shape function, such as fake_quantize, need it.
+    deserializer.fake_tensor_mode.allow_fallback_kernels = True
     symbols = parts.names_to_symbols
     result = ExportedProgram(
         root=parts.graph_module,

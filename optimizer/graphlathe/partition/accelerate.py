@@ -27,7 +27,8 @@ from graphlathe.runtimes import workshop
 from graphlathe.runtimes.split import Step
 
 # These bring in operators, or tensors of a rank, that the upload did not have.
-_RESHAPING_PASSES = ["algebra", "channel-shuffle", "siblings", "convolutions", "edge", "cuda"]
+# Algebra goes last, because it also removes operators, such as batch norms.
+_RESHAPING_PASSES = [["channel-shuffle", "siblings", "convolutions", "edge", "cuda"], ["algebra"]]
 
 
 @dataclass
@@ -53,14 +54,18 @@ class AcceleratorSplit:
         self.capabilities = Capabilities(profile)
         self.forced = Forced(job.options.unsupported, job.functional)
         self.min_size = max(profile.min_partition_size, job.options.min_partition_size)
-        chosen = self._attempt(job, [])
-        if not job.options.enable and self._rewrites_cause_fallbacks(job, chosen):
-            moves = all(map(self._may_use, ("aten.permute", "aten.reshape")))
-            plain = self._attempt(job, [*_RESHAPING_PASSES, *([] if moves else ["layout"])])
-            plain.draft.notes.append(
+        attempts = [self._attempt(job, [])]
+        moves = all(map(self._may_use, ("aten.permute", "aten.reshape")))
+        left_out = [] if moves else ["layout"]
+        for passes in _RESHAPING_PASSES:
+            if job.options.enable or not self._rewrites_cause_fallbacks(job, attempts[-1]):
+                break
+            left_out = [*left_out, *passes]
+            attempts.append(self._attempt(job, left_out))
+            attempts[-1].draft.notes.append(
                 "Some rewrites were left out: they need what the accelerator lacks."
             )
-            chosen = min(chosen, plain, key=_Attempt.cost)
+        chosen = min(attempts, key=_Attempt.cost)
         self.draft, self.plan = chosen.draft, chosen.plan
         self.draft.notes += self.forced.notes()
         self.parts = parts_of(self.plan, "scalar" in profile.boundary)

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from graphlathe.graph import Graph
 from graphlathe.job import Job, Optimized
-from graphlathe.nodes import aten, op, operand
+from graphlathe.nodes import aten, op, operand, tensors_in
 from graphlathe.partition import pieces
 from graphlathe.partition.pieces import Part
 from graphlathe.partition.plan import Plan
@@ -33,10 +33,13 @@ class Draft:
     def open(cls, job: Job, optimized: Optimized) -> "Draft":
         flat = flatten(optimized.program, job.upload)
         graph = pieces.open_flat(flat.program, job.sizes)
-        kept = {node.name for node in optimized.graph.fx.nodes if "kept" in node.meta}
-        for node in graph.fx.nodes:
-            if node.name in kept:
-                node.meta.update(kept=True, frozen=True)
+        by_name = {node.name: node for node in graph.fx.nodes}
+        # A saved program has forgotten both of these.
+        for known in optimized.graph.fx.nodes:
+            if known.name in by_name and "kept" in known.meta:
+                by_name[known.name].meta.update(kept=True, frozen=True)
+            if known.name in by_name and any(x.layout != torch.strided for x in tensors_in(known)):
+                by_name[known.name].meta["sparse"] = True
         results = zip(operand(graph.output), flat.signature.results, strict=True)
         for node in [node for node, result in results if not result.writes]:
             _leave_strides_to_the_bundle(graph, node)

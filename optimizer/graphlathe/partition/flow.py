@@ -102,8 +102,8 @@ class Flow:
 
     @cached_property
     def bound(self) -> list[list[Node]]:
-        """Sets of operators that share a value which cannot cross: a tuple, or a number or a
-        size that depends on the data. Nothing outside a set lies on a path through it."""
+        """Sets of operators that share a value which cannot cross: a tuple, a sparse tensor, or a
+        number or size that depends on the data. Nothing outside a set lies on a path through it."""
         members = defaultdict(list)
         for place, node in enumerate(self.operators):
             for key in self._data_dependent(node):
@@ -122,7 +122,8 @@ class Flow:
         return [*map(self._closed, spans), *([operand(item), item] for item in items)]
 
     def _data_dependent(self, node: Node) -> list[Any]:
-        return [*(symbols_in(node) - self.input_symbols), *([node] if is_number(node) else [])]
+        opaque = is_number(node) or "sparse" in node.meta
+        return [*(symbols_in(node) - self.input_symbols), *([node] if opaque else [])]
 
     def _closed(self, places: set[int]) -> list[Node]:
         between = self.operators[min(places) : max(places) + 1]
