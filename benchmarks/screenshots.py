@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import print_header
-from benchmarks.zoo import MODELS, export_all
+from benchmarks.models import ZOO, exported
 from graphlathe import Client
 from graphlathe.display.units import verdict
 from tests.dashboard.browser import chromium, sign_in
@@ -14,14 +14,13 @@ from tests.service.processes import Server
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="shufflenet_v2", choices=MODELS)
+    parser.add_argument("model", nargs="?", default="shufflenet_v2", choices=ZOO)
     parser.add_argument("--output", type=Path, default=Path("docs/images/job.png"))
     arguments = parser.parse_args()
     print_header()
     with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
-        export_all(MODELS, Path(folder), [arguments.model])
         with Client(server.url, server.key) as client:
-            result = client.optimize(Path(folder, f"{arguments.model}.pt2"))
+            result = client.optimize(exported(arguments.model), model_name=arguments.model)
         with chromium() as browser:
             size = {"width": 1280, "height": 900}
             page = browser.new_page(viewport=size, device_scale_factor=1.5)
