@@ -41,6 +41,11 @@ RULES: dict[str, dict[str, str]] = {
         "subpixel-conv": "Convolve at low resolution, then pixel shuffle (timed).",
         "winograd": "3x3 convolutions with fewer multiplications (timed).",
     },
+    "onnx": {
+        "norm-rows": "Layer norm on rows, which OpenVINO keeps as one kernel (timed).",
+        "norm-by-channel": "Group norm from channel means, with no change of layout (timed).",
+        "planar-resize": "Enlarge an output after it has left the runtime's layout (timed).",
+    },
     "precision": {"lower-precision": "Compute layers in the precision that was asked for."},
     "cuda": {
         "channel-padding": "Pad channels to the multiple that tensor cores load (timed).",

@@ -14,6 +14,7 @@ from graphlathe.passes.interface import change_interface
 from graphlathe.passes.kernels import select_kernels
 from graphlathe.passes.layout import layout
 from graphlathe.passes.memory import refuse_gradients, reuse_memory
+from graphlathe.passes.onnx import for_onnx
 from graphlathe.passes.precision import lower_precision
 from graphlathe.passes.siblings import merge_siblings
 from graphlathe.passes.simplify import simplify
@@ -49,6 +50,7 @@ PIPELINE = [
     Pass("siblings", merge_siblings),
     Pass("convolutions", convolutions),
     Pass("edge", for_converters, lambda c: c.target == "edge"),
+    Pass("onnx", for_onnx, lambda c: (c.runtime, c.target) == ("onnx", "cpu")),
     Pass("settle", simplify),
     Pass("precision", lower_precision, lambda c: c.options.precision != "original", required=True),
     Pass("cuda", cuda_rules, lambda c: c.target == "cuda"),

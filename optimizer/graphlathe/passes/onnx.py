@@ -1,0 +1,120 @@
+"""Spellings that keep ONNX Runtime and OpenVINO on their fast kernels.
+
+Both hold 4D tensors in a layout of their own, and copy where an operator cannot take it.
+"""
+
+import math
+
+import torch
+from torch.fx import Node
+
+from graphlathe.graph import Graph
+from graphlathe.nodes import (
+    arguments,
+    aten,
+    constant,
+    dtype,
+    is_static,
+    op,
+    operand,
+    rank,
+    shape,
+    value,
+)
+from graphlathe.pins import pin
+from graphlathe.rewrite import Context, Rules, Trial, applying
+
+rules = Rules()
+
+
+@rules.add("norm-rows", aten.layer_norm.default)
+def normalize_rows(graph: Graph, node: Node, context: Context) -> Trial | None:
+    """OpenVINO takes a 4D layer norm apart, and treats its pieces as channels-first images."""
+    x = operand(node)
+    if rank(x) != 4 or len(operand(node, 1)) != 1:
+        return None
+    batch, *middle, features = shape(x)
+
+    def rows() -> Node:
+        flat = graph.reshape(x, [batch, math.prod(middle), features])
+        return graph.reshape(graph.again(node, input=flat), shape(node))
+
+    return Trial([node], {"rows": rows}, expected="rows")
+
+
+@rules.add("norm-by-channel", aten.group_norm.default)
+def normalize_by_channel(graph: Graph, node: Node, context: Context) -> Trial | None:
+    """A group's mean is the mean of its channels' means, so the image is never reshaped."""
+    given = arguments(node)
+    x, groups = given["input"], given["num_groups"]
+    weight, bias = constant(given["weight"]), constant(given["bias"])
+    if rank(x) != 4 or dtype(x) != torch.float32 or weight is None or bias is None:
+        return None
+    size = len(weight) // groups
+
+    def by_channel() -> Node:
+        average = graph.constant(weight.new_full((len(weight), size, 1, 1), 1 / size))
+
+        def group_mean(y: Node, offset: Node | None) -> Node:
+            means = graph.call(aten.mean.dim, y, [2, 3], True)
+            settings = ([1, 1], [0, 0], [1, 1], False, [0, 0], groups)
+            return graph.call(aten.convolution.default, means, average, offset, *settings)
+
+        centred = graph.call(aten.sub.Tensor, x, group_mean(x, None))
+        epsilon = graph.constant(torch.full_like(weight, given["eps"]))
+        variance = group_mean(graph.call(aten.mul.Tensor, centred, centred), epsilon)
+        deviation = graph.call(aten.sqrt.default, variance)
+        scale = graph.call(aten.div.Tensor, graph.constant(weight.reshape(1, -1, 1, 1)), deviation)
+        scaled = graph.call(aten.mul.Tensor, centred, scale)
+        return graph.call(aten.add.Tensor, scaled, graph.constant(bias.reshape(1, -1, 1, 1)))
+
+    return Trial([node], {"by channel": by_channel}, expected="by channel")
+
+
+@rules.add("planar-resize", aten.upsample_bilinear2d.vec)
+def resize_plane_by_plane(graph: Graph, node: Node, context: Context) -> Trial | None:
+    """An enlarged output, blended from rows, leaves the runtime's layout while it is small."""
+    given = arguments(node)
+    x = given["input"]
+    (batch, channels, *old), new = shape(x), shape(node)[2:]
+    if any(op(reader) is not pin for reader in node.users) or not is_static([*old, *new]):
+        return None
+    if given["align_corners"] or dtype(x) != torch.float32 or new[0] < 2 * old[0]:
+        return None
+    # Positions follow the given factors, which the rounded sizes need not match.
+    if any(
+        size * by != to
+        for size, by, to in zip(old, given["scale_factors"] or (), new, strict=False)
+    ):
+        return None
+
+    def planar() -> Node:
+        planes = graph.reshape(x, [batch * channels, *old])
+        return graph.reshape(
+            _blend(graph, _blend(graph, planes, 2, new[1]), 1, new[0]), shape(node)
+        )
+
+    return Trial([node], {"planar": planar}, expected="planar")
+
+
+def _blend(graph: Graph, planes: Node, axis: int, size: int) -> Node:
+    """Resize one axis. Rows that blend the same two neighbours share them by broadcasting."""
+    sizes, device = shape(planes), value(planes).device
+    places = torch.arange(size, dtype=torch.float64, device=device)
+    places = ((places + 0.5) * sizes[axis] / size - 0.5).clamp(min=0)
+    lower = places.long()
+    share = (places - lower).float()
+    run = math.gcd(size, *(lower.diff().nonzero().flatten() + 1).tolist()) if axis == 1 else 1
+    terms = []
+    for index, weight in ((lower, 1 - share), ((lower + 1).clamp(max=sizes[axis] - 1), share)):
+        picked = graph.call(
+            aten.index_select.default, planes, axis, graph.constant(index[::run].clone())
+        )
+        if axis == 1:
+            picked = graph.reshape(picked, [sizes[0], size // run, 1, sizes[2]])
+            weight = weight.reshape(-1, run, 1)
+        terms.append(graph.call(aten.mul.Tensor, picked, graph.constant(weight)))
+    return graph.call(aten.add.Tensor, *terms)
+
+
+for_onnx = applying(rules)
