@@ -50,7 +50,7 @@ PIPELINE = [
     Pass("siblings", merge_siblings),
     Pass("convolutions", convolutions),
     Pass("edge", for_converters, lambda c: c.target == "edge"),
-    Pass("onnx", for_onnx, lambda c: (c.runtime, c.target) == ("onnx", "cpu")),
+    Pass("onnx", for_onnx, lambda c: c.runtime == "onnx" and c.options.format != "split"),
     Pass("settle", simplify),
     Pass("precision", lower_precision, lambda c: c.options.precision != "original", required=True),
     Pass("cuda", cuda_rules, lambda c: c.target == "cuda"),

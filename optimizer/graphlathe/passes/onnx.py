@@ -22,7 +22,7 @@ from graphlathe.nodes import (
     value,
 )
 from graphlathe.pins import pin
-from graphlathe.rewrite import Context, Rules, Trial, applying
+from graphlathe.rewrite import Context, Rules, Trial, apply_rules
 
 rules = Rules()
 
@@ -117,4 +117,6 @@ def _blend(graph: Graph, planes: Node, axis: int, size: int) -> Node:
     return graph.call(aten.add.Tensor, *terms)
 
 
-for_onnx = applying(rules)
+def for_onnx(graph: Graph, context: Context) -> None:
+    if context.target == "cpu":
+        apply_rules(graph, context, rules)

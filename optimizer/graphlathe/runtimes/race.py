@@ -100,7 +100,11 @@ def quiet(job: Job) -> Job:
 def _affordable(job: Job, leaders: list[Entry], budget: float) -> Iterator[Plan]:
     """Each leader's variants in turn, until their expected build times use up the budget."""
     deadline = time.perf_counter() + budget
-    queue = [(entry, variants(quiet(job), entry.plan)) for entry in leaders if entry.plan]
+    queue = [
+        (entry, variants(quiet(job), entry.plan, entry.candidate.runtime))
+        for entry in leaders
+        if entry.plan
+    ]
     while queue and time.perf_counter() < deadline:
         entry, remaining = queue.pop(0)
         if plan := next(remaining, None):

@@ -20,14 +20,15 @@ _UNTIMED = "not timed"
 _DOUBTFUL = {rule for rules in RULES.values() for rule, text in rules.items() if "(timed)" in text}
 
 
-def variants(job: Job, first: Plan) -> Iterator[Plan]:
+def variants(job: Job, first: Plan, runtime: str) -> Iterator[Plan]:
+    """Variants of `first`, which ran best on `runtime`."""
     assert first.optimized
     tunes = first.format == "aoti" and (
         job.device == "cuda" or _is_mostly_products(first.optimized)
     )
     if tunes and job.device == "cuda":
         yield _autotuned(first)
-    yield from _other_graphs(job, first)
+    yield from _other_graphs(job, first, runtime)
     if tunes and job.device == "cpu":
         yield _autotuned(first)
     # It hardly ever wins, so it is not worth a compile while other runtimes are in the race.
@@ -46,9 +47,11 @@ def _is_mostly_products(optimized: Optimized) -> bool:
     return sum(sign * flops(graph, node) for node, sign in signs.items()) > 0
 
 
-def _other_graphs(job: Job, first: Plan) -> Iterator[Plan]:
+def _other_graphs(job: Job, first: Plan, runtime: str) -> Iterator[Plan]:
     assert first.optimized
     options, passes = job.options, first.optimized.passes
+    if runtime == "openvino":  # That pass is written for it.
+        passes = [step for step in passes if step.name != "onnx"]
     choices = Counter(
         ("enable", event.rule)
         for step in passes
