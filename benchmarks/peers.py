@@ -119,8 +119,10 @@ def peer_calls(result: graphlathe.Result, precision: str) -> Calls:
 def same_runtime_gain(report: graphlathe.Report, runtime: str) -> float | None:
     """From the race: the upload's time over our graph's, at the settings that both were given."""
     times: dict[str, float] = {}
+    precision = report.options.precision.removeprefix("original")
     for found in report.candidates:
-        if found.runtime == runtime and found.latency and "autotuned" not in found.settings:
+        alike = precision in found.settings and "autotuned" not in found.settings
+        if found.runtime == runtime and found.latency and alike:
             times[found.graph] = min(found.latency.median_ms, times.get(found.graph, math.inf))
     return times["uploaded"] / times["optimized"] if len(times) == 2 else None
 
@@ -157,7 +159,11 @@ def print_table(names: list[str], measure: Callable[[str], dict[str, Any]]) -> N
     """A row as each model finishes, then the geometric means of the ratios."""
     columns: dict[str, list[Any]] = defaultdict(list)
     for name in names:
-        row = measure(name)
+        try:
+            row = measure(name)
+        except Exception as error:  # The other models' figures are still wanted.
+            print_row([name, f"FAILED, and left out of the means: {workshop.reason(error)}"])
+            continue
         if not columns:
             print_columns(list(row))
         print_row(
@@ -171,7 +177,7 @@ def print_table(names: list[str], measure: Callable[[str], dict[str, Any]]) -> N
         if column.startswith(("Over", "On")) and cells
     }
     print_row(({"Model": "Geometric mean"} | means).get(column, "") for column in columns)
-    print(f"\nLowest ratio to the best peer: {min(columns['Over best peer']):.2f}")
+    print(f"\nLowest ratio to the best peer: {min(columns['Over best peer'], default=0):.2f}")
 
 
 def arguments(description: str | None, precisions: list[str]) -> argparse.Namespace:
