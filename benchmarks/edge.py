@@ -65,7 +65,8 @@ def transposes(found: list[tuple[str, int]], upload: list[tuple[str, int]]) -> n
 def runner(path: Path, inputs: tuple[torch.Tensor, ...]):
     interpreter = Interpreter(str(path), num_threads=os.cpu_count())
     run = interpreter.get_signature_runner()
-    feeds = {f"args_{index}": x.numpy() for index, x in enumerate(inputs)}
+    types = {name: details["dtype"] for name, details in run.get_input_details().items()}
+    feeds = {f"args_{at}": x.numpy().astype(types[f"args_{at}"]) for at, x in enumerate(inputs)}
     return lambda: run(**feeds)["output_0"]
 
 

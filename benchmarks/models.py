@@ -1,12 +1,13 @@
 """Exports the benchmark models on first use, and keeps the files under `benchmarks/exports/`."""
 
-import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from benchmarks import zoo
 from benchmarks.zoo import Builder, FirstOutput, from_timm, from_torchvision, image
+from graphlathe.files import replacing
 
 
 def _transformer(name: str, config: str, inputs: Builder | None = None, **settings) -> Builder:
@@ -36,17 +37,20 @@ UNSEEN: dict[str, Builder] = {
 
 
 def exported(name: str, batch: int = 1) -> Path:
-    folder = Path(os.environ.get("GRAPHLATHE_BENCH_MODELS") or Path(__file__).parent / "exports")
-    path = folder / f"{name}-{batch}.pt2"
-    if not path.exists():
-        torch.manual_seed(0)
+    def program() -> torch.export.ExportedProgram:
         model, inputs = (zoo.MODELS | UNSEEN)[name]()
         zoo.make_realistic(model, inputs)
-        inputs = tuple(_batched(x, batch) for x in inputs)
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f"{os.getpid()}-{path.name}")
-        torch.export.save(torch.export.export(model, inputs), draft)
-        draft.replace(path)
+        return torch.export.export(model, tuple(_batched(x, batch) for x in inputs))
+
+    return export_once(f"{name}-{batch}", program)
+
+
+def export_once(name: str, program: Callable[[], torch.export.ExportedProgram]) -> Path:
+    path = Path(__file__).parent / "exports" / f"{name}.pt2"
+    if not path.exists():
+        torch.manual_seed(0)
+        with replacing(path) as draft:
+            torch.export.save(program(), draft)
     return path
 
 

@@ -52,7 +52,7 @@ RULES: dict[str, dict[str, str]] = {
         "cudnn-fusion": "Run a convolution, its residual and ReLU as one cuDNN kernel (timed).",
     },
     "edge": {
-        "spell-out": "Write norms, PReLU and pixel shuffle in operators that take any layout.",
+        "spell-out": "Write norms, PReLU, global pooling and pixel shuffle for any layout.",
         "split-heads": "Project straight into attention heads, so that they need no transpose.",
     },
     "layout": {"channels-last": "Choose each tensor's memory order by a minimum cut."},

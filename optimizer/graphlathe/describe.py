@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -83,7 +84,7 @@ def report(job: Job, delivery: Delivery, exported_with: str | None) -> Report:
         candidates=delivery.candidates,
         split=delivery.split,
         graphs=Graphs(
-            before=_listing(original, before, {}),
+            before=_listing(original, replace(before, channels_last=set()), {}),
             after=_listing(optimized.graph, after, delivery.groups),
         ),
     )

@@ -32,6 +32,7 @@ from graphlathe.nodes import (
     parameters,
     rank,
     shape,
+    stored_bytes,
     value,
 )
 
@@ -154,7 +155,7 @@ class Graph:
         node = self.call(target, *args)
         if any(known(x) is None for x in node.all_input_nodes) or not is_static(shape(node)):
             return node
-        if self.bytes(node) > MOST_GROWTH + sum(map(self.bytes, node.all_input_nodes)):
+        if self.bytes(node) > MOST_GROWTH + stored_bytes(node.all_input_nodes):
             return node
         return self.constant(target(*map_arg(args, known)).contiguous())
 
@@ -199,14 +200,14 @@ class Graph:
         dynamic = [size for size in sizes if not isinstance(size, int | sympy.Integer)]
         infer = len(dynamic) == 1 and 0 not in sizes
         given = [-1 if infer and size in dynamic else self.size(size) for size in sizes]
-        return self.call(aten.reshape.default, x, given)
+        return self.fold(aten.reshape.default, x, given)
 
     def permute(self, x: Node, order: Sequence[int]) -> Node:
         while op(x) is aten.permute.default:
             x, order = operand(x), [operand(x, 1)[axis] for axis in order]
         if list(order) == list(range(len(order))):
             return x
-        return self.call(aten.permute.default, x, list(order))
+        return self.fold(aten.permute.default, x, list(order))
 
     def move_axis(self, x: Node, source: int, destination: int) -> Node:
         order = list(range(rank(x)))
@@ -226,14 +227,14 @@ class Graph:
             old.replace_all_uses_with(new)
         self.prune(replacements)
 
-    def prune(self, candidates: Iterable[Node]) -> int:
-        """Erase those of `candidates` that nothing reads, and so on upstream."""
-        pending, erased = list(candidates), 0
+    def prune(self, candidates: Iterable[Node]) -> bool:
+        """Erase those of `candidates` that nothing reads, and so on upstream. Were there any?"""
+        pending, erased = list(candidates), False
         while pending:
             node = pending.pop()
             if not node.users and not is_erased(node) and is_pure(node):
                 pending += node.all_input_nodes
-                erased += node.op == "call_function"
+                erased = True
                 self.erase(node)
         return erased
 

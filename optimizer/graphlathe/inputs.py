@@ -17,12 +17,9 @@ from graphlathe.pins import memory_order
 from graphlathe.torch_private import expression, pytree, traced_size
 
 Sizes = dict[sympy.Symbol, int]
-_KEEP_VALUES = {"view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "expand", "slice"} | {
-    "select",
-    "permute",
-    "transpose",
-    "clone",
-    "_to_copy",
+_KEEP_VALUES = {
+    *("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "expand", "slice", "select"),
+    *("permute", "transpose", "clone", "_to_copy", "cat"),
 }
 
 
@@ -46,11 +43,13 @@ class Inputs:
         if len(leaves) != len(self._nodes):
             names = ", ".join(node.name for node in self._nodes)
             raise InvalidOptions(f"the inputs hold {len(leaves)} values; the program takes {names}")
+        sizes: Sizes = {}
         for node, leaf in zip(self._nodes, leaves, strict=True):
             wanted = value(node)
             if is_tensor(node) and not (
                 isinstance(leaf, torch.Tensor)
                 and (leaf.dtype, leaf.dim()) == (wanted.dtype, wanted.dim())
+                and all(map(_bind, cycle([sizes]), shape(node), leaf.shape))
             ):
                 raise InvalidOptions(
                     f"input {node.name!r} must be a {wanted.dtype} tensor of shape {shape(node)}"
@@ -128,8 +127,12 @@ class Inputs:
     def _tensor(self, node: Node, sample: Any, sizes: list[int], variety: int) -> torch.Tensor:
         like = value(node)
         sample = sample.detach().cpu() if sample is not None and sample.numel() else None
-        if variety == 0 and sample is not None:
-            made = sample
+        # These kernels read outside the image if a box names one that the batch lacks.
+        boxes = any("roi_" in operator_name(r) and operand(r, 1) is x for x, r in _readers(node))
+        if boxes and sample is None:
+            made = torch.arange(sizes[-1]).expand(sizes)
+        elif sample is not None and (variety == 0 or boxes):
+            made = sample.clone()
             for axis, size in enumerate(sizes):
                 if size != made.shape[axis]:
                     made = made.index_select(axis, torch.arange(size) % made.shape[axis])
@@ -188,12 +191,21 @@ def _bind(sizes: Sizes, size: Any, number: int) -> bool:
 
 def _table_rows(node: Node) -> int | None:
     """The length of the shortest table that the values of `node` index."""
-    rows, pending = [], [node]
-    while pending:
-        indices = pending.pop()
-        for reader in indices.users:
-            if reader.target is aten.embedding.default and operand(reader, 1) is indices:
-                rows.append(shape(operand(reader))[0])
-            elif operator_name(reader).removeprefix("aten.") in _KEEP_VALUES:
-                pending.append(reader)
+    rows = [
+        shape(operand(reader))[0]
+        for indices, reader in _readers(node)
+        if reader.target is aten.embedding.default and operand(reader, 1) is indices
+    ]
     return min((count for count in rows if isinstance(count, int)), default=None)
+
+
+def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each rearranged copy of `node`, with each of its readers."""
+    pending, seen = [node], {node}
+    while pending:
+        source = pending.pop()
+        for reader in source.users:
+            yield source, reader
+            if operator_name(reader).removeprefix("aten.") in _KEEP_VALUES and reader not in seen:
+                seen.add(reader)
+                pending.append(reader)

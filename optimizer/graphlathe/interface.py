@@ -95,8 +95,8 @@ def convert_guards(program: ExportedProgram, changes: Sequence[InterfaceChange])
         positional = (signature and signature.forward_arg_names) or names
         name = first.key if group.idx else positional[first.idx]
         spellings = [f"L[{name!r}]{pytree.keystr(tuple(rest))}", f"L['flat_args'][{index}]"]
-        if not group.idx:
-            spellings.append(f"L['args']{pytree.keystr((first, *rest))}")
+        if packed := re.fullmatch(r"(.+)_(\d+)", name):  # one of *args
+            spellings.append(f"L[{packed[1]!r}][{packed[2]}]{pytree.keystr(tuple(rest))}")
         pattern = re.compile(rf"((?:{'|'.join(map(re.escape, spellings))})\.size\(\))\[(\d+)\]")
         new_axis = inverse(change.permutation)
 

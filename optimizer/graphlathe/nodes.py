@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -85,6 +85,12 @@ def known(node: Node) -> torch.Tensor | None:
         source = known(operand(node))
         return None if source is None else source.expand(shape(node))
     return constant(node)
+
+
+def stored_bytes(nodes: Iterable[Node]) -> int:
+    """The memory of those nodes that are known; an expand adds none."""
+    held = [tensor for tensor in map(known, nodes) if tensor is not None]
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in held)
 
 
 def scalar(given: Any) -> float | None:

@@ -15,6 +15,7 @@ from graphlathe.archive.writer import write
 from graphlathe.errors import GraphlatheError, InvalidOptions, VerificationFailed
 from graphlathe.graph import Graph
 from graphlathe.job import Job, Optimized
+from graphlathe.measure import collector_paused
 from graphlathe.options import Options
 from graphlathe.pipeline import PIPELINE, finish_region
 from graphlathe.program import Keep, Program
@@ -50,7 +51,9 @@ def optimize_graph(
     def build(stepwise: bool) -> tuple[Program, list[PassReport]]:
         context = Context(options, job.target, runtime, finish=finish_region)
         context.tuner = job.tuner if timed and context.eager else None
-        return _run_passes(job, context, keep, left_out, stepwise)
+        # Each collection would walk every node, which makes large graphs quadratic.
+        with collector_paused():
+            return _run_passes(job, context, keep, left_out, stepwise)
 
     while True:
         try:

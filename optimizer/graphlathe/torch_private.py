@@ -8,10 +8,12 @@ from typing import Any
 import sympy
 import torch
 import torch.utils._pytree as pytree
+from torch._dispatch.python import enable_python_dispatcher
 from torch._export.verifier import TrainingIRVerifier
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram, ExportGraphSignature
+from torch.fx.node import _side_effectful_functions
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 __all__ = [
@@ -39,7 +41,8 @@ def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:
 @contextmanager
 def inferring(mode: FakeTensorMode) -> Iterator[None]:
     """Run operators for their shapes alone, without narrowing any dynamic size."""
-    with mode, mode.shape_env.suppress_guards() if mode.shape_env else nullcontext():
+    quiet = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+    with mode, quiet, enable_python_dispatcher():
         yield
 
 
@@ -61,7 +64,17 @@ def guards(program: ExportedProgram) -> list[str]:
 
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:
-    functional = program.run_decompositions({})
+    # A draw that nothing reads still shifts the later ones, so retracing must not drop it.
+    draws = {
+        node.target
+        for node in program.graph.nodes
+        if not node.users and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    } - _side_effectful_functions
+    _side_effectful_functions.update(draws)
+    try:
+        functional = program.run_decompositions({})
+    finally:
+        _side_effectful_functions.difference_update(draws)
     # Retracing forgets the guards of a loaded program.
     functional._guards_code = guards(program)
     return functional

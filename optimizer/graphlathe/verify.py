@@ -29,6 +29,8 @@ Factory = Callable[[], Callable[..., Any]]
 BOUNDS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 BUDGETS = {"tf32": 5e-3, "fp16": 5e-3, "bf16": 4e-2}
 _OWN_ERROR_FACTOR = 4
+# Past this, agreement would prove nothing.
+_WIDEST_BOUND = 0.25
 
 
 class OutOfBounds(VerificationFailed):
@@ -158,7 +160,8 @@ class Checker:
             error = _error(name, expected[name], actual[name])
             bound = self._stated_bound(expected[name])
             if error > bound and self.bound is None:
-                bound = max(bound, _OWN_ERROR_FACTOR * self._own_error(index).get(name, 0))
+                earned = _OWN_ERROR_FACTOR * self._own_error(index).get(name, 0)
+                bound = max(bound, min(earned, _WIDEST_BOUND))
             if error > bound:
                 raise OutOfBounds(
                     f"{name} differs by {error:.2g} of its magnitude; {bound:.2g} is allowed"

@@ -11,7 +11,6 @@ from graphlathe.nodes import op
 from graphlathe.rewrite import Context, Rules, Trial, applying
 
 RULES = Rules()
-merge_siblings = applying(RULES)
 _MOST_SIBLINGS = 64
 
 
@@ -52,3 +51,6 @@ def siblings(graph: Graph, node: Node, context: Context) -> Trial | None:
 
 def _geometry(layer: Layer) -> tuple[object, ...]:
     return layer.x, layer.plain, layer.kernel, layer.stride, layer.padding, layer.dilation
+
+
+merge_siblings = applying(RULES)

@@ -22,6 +22,7 @@ from graphlathe.nodes import (
     operator_name,
     rank,
     shape,
+    stored_bytes,
     tensors_in,
     value,
 )
@@ -40,8 +41,8 @@ _READ_ONLY_A_SHAPE |= {aten.new_zeros, aten.new_full}
 def simplify(graph: Graph, context: Context) -> None:
     if context.allows("dead-code"):
         for node in reversed(graph.nodes):
-            if not is_erased(node) and (count := graph.prune([node])):
-                context.record("dead-code", node, f"{count} unread")
+            if not is_erased(node) and graph.prune([node]):
+                context.record("dead-code", node, node.name)
     if context.allows("constant-folding"):
         _fold_constants(graph, context)
     apply_rules(graph, context, RULES)
@@ -78,8 +79,7 @@ def _fold_constants(graph: Graph, context: Context) -> None:
         if is_erased(node) or not _foldable(node):
             continue
         results = tensors_in(node)
-        held = [tensor for tensor in map(known, node.all_input_nodes) if tensor is not None]
-        read = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in held)
+        read = stored_bytes(node.all_input_nodes)
         growth = sum(result.numel() * result.itemsize for result in results) - read
         if growth > min(MOST_GROWTH, allowance):
             context.refuse("constant-folding", node, f"it would add {growth / 2**20:.0f} MiB")

@@ -18,6 +18,8 @@ RULES = Rules()
 _BATCH_NORMS = (
     aten._native_batch_norm_legit_no_training.default,
     aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
     aten.native_batch_norm.default,
     aten.cudnn_batch_norm.default,
 )

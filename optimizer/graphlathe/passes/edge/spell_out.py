@@ -10,6 +10,13 @@ from graphlathe.nodes import arguments, aten, dtype, inverse, op, operand, rank,
 from graphlathe.rewrite import Context, Rules
 
 RULES = Rules()
+# Each with its number of spatial axes.
+_ADAPTIVE = {
+    aten.adaptive_avg_pool1d.default: 1,
+    aten.adaptive_avg_pool2d.default: 2,
+    aten.adaptive_avg_pool3d.default: 3,
+    aten._adaptive_avg_pool2d.default: 2,
+}
 
 
 @RULES.add("spell-out", aten.group_norm.default)
@@ -81,3 +88,13 @@ def pixel_shuffle(graph: Graph, node: Node, context: Context) -> Node | None:
     order = (0, 1, 4, 2, 5, 3)
     split = graph.reshape(x, deep if spreads else [deep[axis] for axis in order])
     return graph.reshape(graph.permute(split, order if spreads else inverse(order)), shape(node))
+
+
+@RULES.add("spell-out", *_ADAPTIVE)
+def global_pool(graph: Graph, node: Node, context: Context) -> Node | None:
+    """Converters make a channels-first mean of it, whatever wraps it."""
+    sizes = operand(node, 1)
+    if any(size != 1 for size in sizes):
+        return None
+    axes = list(range(rank(node) - _ADAPTIVE[op(node)], rank(node)))
+    return graph.call(aten.mean.dim, operand(node), axes, True)

@@ -56,11 +56,7 @@ def attention(graph: Graph, node: Node, context: Context) -> Node | None:
         raise Decline("the mask hides a whole row, which gives NaN")
 
     def rank_four(x: Node) -> Node:
-        return (
-            graph.fold(aten.reshape.default, x, [*[1] * (4 - rank(x)), *map(graph.size, shape(x))])
-            if rank(x) < 4
-            else x
-        )
+        return graph.reshape(x, [1] * (4 - rank(x)) + shape(x))
 
     operands = map(rank_four, (query, graph.move_axis(keys, -1, -2), values))
     result = graph.call(_ATTENTION, *operands, mask and rank_four(mask), scale=scale)
@@ -152,9 +148,9 @@ def _replay(
 
 def _reshaped(graph: Graph, mask: Node, before: Node, after: Node) -> Node:
     if all(size == 1 for size in shape(mask)[:-2]):
-        return graph.fold(aten.reshape.default, mask, list(map(graph.size, shape(mask)[-2:])))
-    whole = graph.fold(aten.expand.default, mask, list(map(graph.size, shape(before))))
-    return graph.fold(aten.reshape.default, whole, operand(after, 1))
+        return graph.reshape(mask, shape(mask)[-2:])
+    whole = graph.call(aten.expand.default, mask, list(map(graph.size, shape(before))))
+    return graph.reshape(whole, shape(after))
 
 
 def _additive(graph: Graph, hidden: Node, fill: Any, scores: Node) -> Node:

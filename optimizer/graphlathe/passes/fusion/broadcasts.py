@@ -68,8 +68,6 @@ def _without_batch_expand(graph: Graph, x: Node) -> Node:
     sizes = [1] * (rank(x) - rank(source)) + shape(source)
     if [sizes[axis] for axis in order][-2:] != shape(x)[-2:]:
         return x
-    if (held := constant(source)) is not None:
-        return graph.constant(held.reshape(sizes).permute(*order).contiguous(), source.name)
     return graph.permute(graph.reshape(source, sizes), order)
 
 

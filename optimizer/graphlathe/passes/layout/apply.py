@@ -14,6 +14,7 @@ from graphlathe.graph import Graph
 from graphlathe.nodes import (
     Order,
     arguments,
+    aten,
     axes_of,
     channels_last,
     constant,
@@ -23,6 +24,7 @@ from graphlathe.nodes import (
     operand,
     rank,
     shape,
+    value,
 )
 from graphlathe.passes.layout.frames import Frame, Port
 from graphlathe.passes.layout.handlers import RESHAPE
@@ -43,6 +45,8 @@ def apply_plans(graph: Graph, problem: Problem) -> None:
                 _respell(graph, frame)
             elif problem.eager:
                 _store_constants_likewise(graph, frame)
+                if op(frame.node) is aten.group_norm.default:
+                    _centre_groups(graph, frame.node)
 
 
 def _stays_as_written(frame: Frame, eager: bool) -> bool:
@@ -57,15 +61,15 @@ def _stays_as_written(frame: Frame, eager: bool) -> bool:
 
 def _insert_copies(graph: Graph, problem: Problem) -> None:
     """In PyTorch a permute moves nothing, so a conversion has to be asked for."""
-    for value in problem.values.values():
-        for readers in value.conversions().values():
+    for held in problem.values.values():
+        for readers in held.conversions().values():
             readers = [
                 use for use in readers if use.port.frame.handler or op(use.port.frame.node) is pin
             ]
             if not any(use.port.frame.handler for use in readers):
                 continue
             with graph.before(min(use.port.frame.node for use in readers)):
-                copy = dense(graph, value.node, readers[0].order())
+                copy = dense(graph, held.node, readers[0].order())
                 for use in readers:
                     node = use.port.frame.node
                     node.replace_input_with(use.port.tensor, graph.permute(copy, use.view))
@@ -82,6 +86,23 @@ def _store_constants_likewise(graph: Graph, frame: Frame) -> None:
                 x, graph.constant(moved.permute(inverse(frame.plan)), x.name)
             )
             graph.prune([x])
+
+
+def _centre_groups(graph: Graph, norm: Node) -> None:
+    """Subtract one of each group's own values, which changes nothing in real arithmetic.
+
+    The channels-last kernel takes the variance as E[x x] - E[x] E[x], and without this loses
+    all its digits on a group whose mean is a few hundred times its spread.
+    """
+    x, groups = operand(norm), operand(norm, 1)
+    pixel = x
+    for axis, size in enumerate(shape(x)[2:], start=2):
+        middle = size // 2 if isinstance(size, int) else 0
+        pixel = graph.slice(pixel, axis, middle, middle + 1)
+    if (width := shape(x)[1] // groups) > 1:
+        firsts = torch.arange(shape(x)[1], device=value(x).device) // width * width
+        pixel = graph.call(aten.index_select.default, pixel, 1, graph.constant(firsts, "firsts"))
+    norm.replace_input_with(x, graph.call(aten.sub.Tensor, x, pixel))
 
 
 def _respell(graph: Graph, frame: Frame) -> None:

@@ -43,15 +43,33 @@ def census(graph: Graph) -> Census:
             found.transposes += [
                 _explain(part, value, uses) for uses in value.conversions().values()
             ]
+        found.channels_last |= _channels_last_nodes(part, problem)
         for frame in problem.frames:
             node = frame.node
-            if frame.changed or "reordered" in node.meta:
-                found.channels_last.add(node)
             spatial = any(is_tensor(x) and rank(x) > 2 for x in node.all_input_nodes)
             known = frame.handler or has_handler(node) or ("frozen" in node.meta and _is_aten(node))
             if isinstance(node.target, OpOverload) and frame.outputs and spatial and not known:
                 missing.add(operator_name(node))
     found.missing_handlers = sorted(missing)
+    return found
+
+
+def _channels_last_nodes(graph: Graph, problem: Problem) -> set[Node]:
+    """Nodes that the layout pass reordered, and those that read one without a transpose."""
+    found = {
+        frame.node for frame in problem.frames if frame.node.meta.get("channels_last", frame.must)
+    }
+    found |= {node for node in graph.fx.nodes if "reordered" in node.meta}
+    transposed = {
+        use.port.tensor
+        for value in problem.values.values()
+        for uses in value.conversions().values()
+        for use in uses
+    }
+    for node in graph.fx.nodes:
+        image = is_tensor(node) and rank(node) > 3 and node not in transposed
+        if image and any(x in found and x not in transposed for x in node.all_input_nodes):
+            found.add(node)
     return found
 
 

@@ -19,6 +19,7 @@ from graphlathe.nodes import (
     aten,
     axes_of,
     channels_last,
+    is_static,
     is_tensor,
     op,
     operand,
@@ -134,7 +135,7 @@ def _label(graph: Graph, frame: Frame, handler: Handler, results: list[Node], ea
     """Fill in the ports that follow the layout. The plan stays empty if this call cannot."""
     node, given = frame.node, arguments(frame.node)
     followers = list(_followers(handler, given))
-    if not followers:
+    if not followers or (handler.either and not is_static(shape(followers[0][1])[1:2])):
         return
     if handler is RESHAPE:
         if 0 in shape(node):
