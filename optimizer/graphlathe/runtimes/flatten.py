@@ -27,8 +27,9 @@ from graphlathe.errors import Unsupported
 from graphlathe.nodes import is_tensor, operand
 from graphlathe.runtimes import traced
 from graphlathe.runtimes.signature import STATE_FILE, arrange
-from graphlathe.torch_private import OpOverload, pytree, schema
+from graphlathe.torch_private import OpOverload, fake_mode_of, inferring, pytree, schema
 
+_COPIES = (torch.ops.aten.contiguous.default, torch.ops.aten.clone.default)
 _NUMBER_DTYPES = dict(zip(traced.SYMBOLIC, (torch.int64, torch.float64, torch.bool), strict=True))
 
 
@@ -175,6 +176,8 @@ class _Results:
         """Runtimes return fresh, dense tensors, so views that matter are taken afterwards."""
         stops = self.written if views_see_writes else {}
         chains = {node: _view_chain(node, stops) for node in nodes if is_tensor(node)}
+        for chain in chains.values():
+            _infer_requested_strides(chain)
         sharers = Counter(chain[0] for chain in chains.values())
         outputs = []
         for node in nodes:
@@ -274,6 +277,17 @@ def _view_chain(node: Node, stops: dict[Node, Value]) -> list[Node]:
         chain += [operand(view)] if view is node else [view, operand(view)]
         node = operand(view)
     return chain[::-1]
+
+
+def _infer_requested_strides(chain: list[Node]) -> None:
+    """Rewritten graphs record no true strides, and ask for a memory format where it matters."""
+    requested = False
+    for node in chain:
+        requested |= node.target in _COPIES and "memory_format" in node.kwargs
+        if requested and node.kwargs.get("memory_format") != torch.preserve_format:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
+            with inferring(fake_mode_of(args)):
+                node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def _writes_in_place(module: GraphModule) -> bool:
