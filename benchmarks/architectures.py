@@ -1,4 +1,4 @@
-"""Architectures outside the zoo, of every kind that people export. Sizes are small; shapes are real."""
+"""Architectures outside the zoo, of every kind that people export."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -31,6 +31,7 @@ from graphlathe.nodes import tensors_in
 from graphlathe.options import Options
 from graphlathe.program import correct_output_strides
 from graphlathe.report import Report
+from graphlathe.runtimes.cuda import float32_math
 from graphlathe.torch_private import functionalize, pytree
 from graphlathe.tuning import Tuner
 from graphlathe.verify import BUDGETS, Checker
@@ -135,7 +136,8 @@ def _settings(options: Options) -> Iterator[None]:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
             # Torch warns about its own internals here; nothing in them is for the user to act on.
             warnings.simplefilter("ignore")
-            yield
+            with float32_math(tf32=False):
+                yield
     finally:
         torch.set_num_threads(threads)
 

@@ -4,6 +4,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from graphlathe.measure import collector_paused
 from graphlathe.options import Options
 from graphlathe.pipeline import PIPELINE, finish_region
 from graphlathe.program import Keep, Program
-from graphlathe.report import InterfaceChange, PassReport
+from graphlathe.report import InterfaceChange, PassReport, Verification
 from graphlathe.rewrite import Context, Runtime
 from graphlathe.running import fresh_module
 
@@ -83,6 +84,7 @@ def _run_passes(
 ) -> tuple[Program, list[PassReport]]:
     program = Program.open(job.functional, job.sizes, keep)
     context.interface = program.interface
+    context.check = lambda graph: _check_in_memory(job, replace(program, graph=graph))
     if stepwise:
         _check_in_memory(job, program)
     reports = []
@@ -115,9 +117,9 @@ def _run_passes(
     return program, reports
 
 
-def _check_in_memory(job: Job, program: Program) -> None:
+def _check_in_memory(job: Job, program: Program) -> Verification:
     exported = _export(program, program.lowered(), strip_source=False)
-    job.checker.check(_factory(job, exported), program.interface, exported)
+    return job.checker.check(_factory(job, exported), program.interface, exported)
 
 
 def _prove(job: Job, program: Program, passes: list[PassReport]) -> Optimized:

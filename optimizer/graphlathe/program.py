@@ -44,7 +44,9 @@ def correct_output_strides(functional: ExportedProgram, outputs: Sequence[Any]) 
     returned = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
     for node, real in zip(returned, outputs, strict=True):
         order = memory_order(real) if is_tensor(node) else None
-        if order is not None and order != memory_order(value(node)) and node.op == "call_function":
+        if order is None or node.op != "call_function":
+            continue
+        if memory_order(value(node)) not in (order, None):
             with private.inferring(private.fake_mode_of([value(node)])):
                 node.meta["val"] = pin(value(node), order, owner=True)
 

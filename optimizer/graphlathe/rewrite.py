@@ -17,7 +17,7 @@ from graphlathe.graph import Decline, Graph, is_erased
 from graphlathe.nodes import channels_last, is_spatial, is_tensor, module_path, op, rank
 from graphlathe.options import Options, Target
 from graphlathe.pins import pin_outputs
-from graphlathe.report import Event, InterfaceChange, PassReport
+from graphlathe.report import Event, InterfaceChange, PassReport, Verification
 from graphlathe.tuning import Tuner, fingerprint
 
 Runtime = Literal["torch", "aoti", "onnx"]
@@ -36,6 +36,8 @@ class Context:
     tuner: Tuner | None = None
     # Makes a region of an earlier pass what it would be in the result, for timing.
     finish: Callable[[Graph, "Context"], None] | None = None
+    # Checks a variant of the top-level graph against the upload.
+    check: Callable[[Graph], Verification] | None = None
     report: PassReport = field(default_factory=lambda: PassReport(name=""))
     interface: list[InterfaceChange] = field(default_factory=list)
     _refused: set[tuple[str, Node]] = field(default_factory=set)

@@ -1,4 +1,4 @@
-"""Small random image programs. Equal axis sizes make a mixed-up axis a wrong value, not an error."""
+"""Small random image programs. With equal sizes, a mixed-up axis gives a wrong value."""
 
 import random
 

@@ -198,6 +198,9 @@ fires("subpixel-conv", "by three", lambda s, x: s.c(upsampled(x, "nearest", 3)),
 fires("subpixel-conv", "transposed", lambda s, x: s.c(x), IMAGE, {}, c=nn.ConvTranspose2d(4, 3, (3, 4), (2, 3), 1, (1, 0)))
 declines("subpixel-conv", "fraction", lambda s, x: s.c(upsampled(x, "nearest", 1.5)), IMAGE, "whole number", c=conv())
 declines("subpixel-conv", "bilinear", lambda s, x: s.c(upsampled(x)), IMAGE, c=conv())
+fires("winograd", "padded", lambda s, x: s.c(x).relu(), [(2, 3, 9, 7)], {"convolution": 0}, {"dynamic": [{0: Dim.AUTO}]}, c=conv(3, 5))
+fires("winograd", "wide", lambda s, x: s.c(x), [(1, 64, 10, 10)], {"convolution": 0}, c=conv(64, 64, padding=(0, 2)))
+declines("winograd", "dilated", lambda s, x: s.c(x), IMAGE, c=conv(dilation=2))
 
 fires("spell-out", "group norm", lambda s, x: s.n(x), IMAGE, {"group_norm": 0}, EDGE | DYNAMIC, n=nn.GroupNorm(2, 4))
 fires("spell-out", "prelu", lambda s, x: s.n(x), IMAGE, {"prelu": 0}, EDGE, n=nn.PReLU(4))
@@ -237,7 +240,7 @@ def test_rule(case):
 
 
 def test_every_rule_has_both_kinds_of_case():
-    elsewhere = ("layout", "precision", "cuda")
+    elsewhere = ("layout", "precision", "cuda", "onnx")
     listed = {rule for step, rules in RULES.items() if step not in elsewhere for rule in rules}
     for kind in (str, dict):
         assert {case.rule for case in CASES if isinstance(case.expect, kind)} == listed

@@ -48,8 +48,8 @@ def lower_precision(graph: Graph, context: Context) -> None:
     if precision == "tf32" or context.runtime == "onnx" or not context.allows(RULE):
         return
     layers = [node for node in graph.nodes if op(node) in _LAYERS and _can_lower(node)]
-    check: Check | None = getattr(context, "check", None)
-    chosen = _within_budget(graph, layers, _DTYPES[precision], check) if check else set(layers)
+    assert context.check is not None
+    chosen = _within_budget(graph, layers, _DTYPES[precision], context.check)
     for layer in layers:
         if layer in chosen:
             context.record(RULE, layer)

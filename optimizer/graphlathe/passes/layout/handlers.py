@@ -171,7 +171,8 @@ _TABLE: dict[str, Handler] = {
             "select_scatter index_put index_copy index_add scatter scatter_add scatter_reduce "
             "masked_scatter masked_select nonzero new_ones new_zeros new_full new_empty "
             "im2col col2im grid_sampler grid_sampler_2d grid_sampler_3d repeat_interleave "
-            "native_group_norm instance_norm lstm gru rnn_tanh rnn_relu native_dropout bernoulli rand_like randn_like "
+            "native_group_norm instance_norm "
+            "lstm gru rnn_tanh rnn_relu native_dropout bernoulli rand_like randn_like "
             "_weight_norm_interface _weight_norm view_as_real view_as_complex diff "
             "torchvision.roi_align torchvision.deform_conv2d",
         ),
