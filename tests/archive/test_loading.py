@@ -107,12 +107,13 @@ PROGRAMS = {
     "infinities": lambda x: x.masked_fill(x > 0, -torch.inf).clamp(max=torch.inf),
     "bitwise operators": lambda x: (x > 0) & (x < 0.5) | (x < -0.5),
     "a keyword as an argument": lambda x: x.clone().uniform_(1, 1),
-    "vmap": lambda x: torch.vmap(torch.sin)(x),
     "unused results": lambda x: x.max(0).values,
     "autocast": in_autocast,
     "oneDNN": fused,
     "torchvision": suppress,
 }
+if torch.__version__ >= "2.14":  # 2.11 cannot save it
+    PROGRAMS["vmap"] = lambda x: torch.vmap(torch.sin)(x)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -1,8 +1,8 @@
 """Every use of torch's private serialization API."""
 
+import copy
 import dataclasses
 import gc
-import inspect
 import threading
 import types
 import typing
@@ -156,10 +156,11 @@ def deserialize(
 
 def serialize(program: ExportedProgram) -> tuple[bytes, bytes]:
     """The graph as JSON, and the sample inputs."""
-    # Releases without these switches pickle the weights too, and the copy is thrown away.
-    switches = {"serialize_state_dict", "serialize_constants"}
-    known = switches & set(inspect.signature(torch_serde.serialize).parameters)
-    artifact = torch_serde.serialize(program, **dict.fromkeys(known, False))  # type: ignore[arg-type]
+    # torch would pickle the weights too, and older releases have no switch for that.
+    hollow, nothing = copy.copy(program), torch.nn.Parameter(torch.empty(0))
+    hollow._state_dict = dict.fromkeys(program.state_dict, nothing)
+    hollow._constants = dict.fromkeys(program.constants, nothing.data)
+    artifact = torch_serde.serialize(hollow)
     return artifact.exported_program, artifact.example_inputs
 
 
