@@ -17,6 +17,7 @@ from graphlathe.archive.samples import Call, load_inputs, read_samples
 from graphlathe.archive.validation import ArchiveInfo, Contents, examine, geometry
 from graphlathe.errors import GraphlatheError, InvalidProgram, Unsupported
 from graphlathe.limits import Limits
+from graphlathe.measure import collector_paused
 
 __all__ = ["Loaded", "load_inputs", "read"]
 
@@ -40,7 +41,8 @@ def read(
     `device` moves the program; None keeps the export's device where it exists, else the CPU.
     """
     limits = limits or Limits()
-    with serde.paused_gc(), open_container(path, limits) as container:
+    # A graph is millions of objects and no garbage, so collecting meanwhile only costs time.
+    with collector_paused(), open_container(path, limits) as container:
         contents = examine(container, limits)
         libraries.require(contents.targets, custom_ops)
         move = _Move(contents.device_type, device)

@@ -2,12 +2,10 @@
 
 import copy
 import dataclasses
-import gc
 import threading
 import types
 import typing
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -30,18 +28,6 @@ _ONE_AT_A_TIME = threading.Lock()  # torch keeps the running deserializer in a g
 def registered_operators() -> set[str]:
     """Names such as `aten::add.Tensor`. TorchScript's builtins, such as `save`, are not here."""
     return set(torch._C._dispatch_get_all_op_names())
-
-
-@contextmanager
-def paused_gc() -> Iterator[None]:
-    """A graph is millions of objects and no garbage: collecting meanwhile only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Dataclasses:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from graphlathe.archive import serde
 from graphlathe.errors import InvalidProgram
+from graphlathe.measure import collector_paused
 
 _MARKERS = {
     "archive_format": b"pt2",
@@ -23,7 +24,7 @@ _MARKERS = {
 
 def write(program: ExportedProgram, path: str | os.PathLike[str]) -> None:
     """Weights go from their own memory to the file, and shared ones are stored once."""
-    with serde.paused_gc():
+    with collector_paused():
         graph, samples = serde.serialize(program)
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in _MARKERS.items():
