@@ -1,11 +1,18 @@
-"""The default result against the uploaded program, both opened by stock torch.
+"""The default result against the uploaded program, in a fresh process with stock torch.
 
-python -m benchmarks.speed [--batch N] [--unseen] [NAME ...]
+    python -m benchmarks.speed [--batch N] [--unseen] [NAME ...]
+
+glibc hands large freed blocks back to the system, and eager PyTorch then pays page faults for
+them at every call. That costs the upload more than the result, so both are timed a second time
+with the allocator keeping its memory.
 """
 
 import argparse
 import statistics
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -14,6 +21,15 @@ import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
 from benchmarks.models import UNSEEN, ZOO, exported
 from graphlathe.measure import interleave, paired
+from graphlathe.report import Timing
+
+
+def timings(upload: Path, result: Path) -> tuple[Timing, Timing]:
+    programs = [torch.export.load(path) for path in (upload, result)]
+    calls = [partial(program.module(), *programs[0].example_inputs[0]) for program in programs]
+    stock = paired(*interleave(calls))
+    torch.empty(31 * 2**20, dtype=torch.uint8)  # Freeing it raises glibc's thresholds to their cap.
+    return stock, paired(*interleave(calls, seconds=1, rounds=(3, 200), warmup=1))
 
 
 def main() -> None:
@@ -23,29 +39,29 @@ def main() -> None:
     parser.add_argument("--unseen", action="store_true", help="the ten models not tuned on")
     options = parser.parse_args()
     print_header()
-    print_columns(["Model", "Uploaded ms", "Result ms", "Speed-up (95%)", "Error", "Job s"])
+    columns = ["Uploaded ms", "Result ms", "Speed-up (95%)", "Memory kept", "Error", "Job s"]
+    print_columns(["Model", *columns])
     ratios = []
     for name in options.names or (UNSEEN if options.unseen else ZOO):
         source = exported(name, options.batch)
         with tempfile.TemporaryDirectory() as folder:
             result = graphlathe.optimize(source, Path(folder, "result.pt2"))
-            programs = [torch.export.load(path) for path in (source, result.path)]
-        # Timed afresh: the job's own timing took part in its choices.
-        args = programs[0].example_inputs[0]
-        modules = [program.module() for program in programs]
-        timing = paired(*interleave([lambda m=m, args=args: m(*args) for m in modules], seconds=2))
-        ratios.append(timing.speedup)
+            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+                stock, kept = fresh.submit(timings, source, result.path).result()
+        ratios.append((stock.speedup, kept.speedup))
         print_row(
             [
                 name,
-                f"{timing.before.median_ms:.1f}",
-                f"{timing.after.median_ms:.1f}",
-                "{:.2f} ({:.2f} to {:.2f})".format(timing.speedup, *timing.interval),
+                f"{stock.before.median_ms:.1f}",
+                f"{stock.after.median_ms:.1f}",
+                "{:.2f} ({:.2f} to {:.2f})".format(stock.speedup, *stock.interval),
+                f"{kept.speedup:.2f}",
                 f"{result.report.verification.max_error:.0e}",
                 f"{result.report.seconds:.0f}",
             ]
         )
-    print_row(["Geometric mean", "", "", f"{statistics.geometric_mean(ratios):.2f}", "", ""])
+    means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
+    print_row(["Geometric mean", "", "", *means, "", ""])
 
 
 if __name__ == "__main__":

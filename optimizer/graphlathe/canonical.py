@@ -62,14 +62,14 @@ def _same_values(graph: Graph, node: Node) -> Node:
     return operand(node)
 
 
-@_spells(aten._to_copy.default)
+@_spells(aten._to_copy.default, aten.type_as.default)
 def _cast(graph: Graph, node: Node) -> Node | None:
     x = operand(node)
     if value(x).device != value(node).device:
         return None
     if dtype(x) == dtype(node):
         return x
-    node.kwargs = {"dtype": dtype(node)}
+    node.target, node.args, node.kwargs = aten._to_copy.default, (x,), {"dtype": dtype(node)}
     return None
 
 

@@ -61,9 +61,6 @@ RULES: dict[str, dict[str, str]] = {
     "kernels": {
         "conv-kernel": "Pick a convolution's kernel, with its activation and residual (timed).",
         "linear-kernel": "Pick a linear layer's kernel and weight order, likewise (timed).",
-        "pool-kernel": "Pick the kernel of a pooling or a mean (timed).",
-        "attention-kernel": "Pick the kernel of attention (timed).",
-        "scale-kernel": "Scale and shift in one operator (timed).",
     },
     "memory": {
         "in-place": "Write elementwise results over inputs that nothing else reads.",

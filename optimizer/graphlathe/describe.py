@@ -41,9 +41,6 @@ from graphlathe.running import Stepper, own_copy
 from graphlathe.torch_private import executed_copies
 from graphlathe.tuning import hardware
 
-_BYTES = {"double": 8, "long int": 8, "c10::Half": 2, "c10::BFloat16": 2, "short int": 2}
-_BYTES |= {"bool": 1, "signed char": 1, "unsigned char": 1}
-
 
 def report(job: Job, delivery: Delivery, exported_with: str | None) -> Report:
     optimized = delivery.optimized
@@ -117,10 +114,10 @@ def _trace(
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
         stepper.results(leaves)
     copies = Traffic()
-    for shapes, strides, element in executed_copies(profile):
-        if len(shapes) == 2 and shapes[0] == shapes[1] and _reorders(shapes[0], *strides):
+    for to, source in executed_copies(profile):
+        if to.sizes == source.sizes and _reorders(to.sizes, to.strides, source.strides):
             copies.count += 1
-            copies.bytes += math.prod(shapes[0]) * _BYTES.get(element, 4)
+            copies.bytes += math.prod(to.sizes) * to.dtype.itemsize
     stepper.results(leaves)
     times: dict[str, float] = defaultdict(float)
     for node, seconds in stepper.seconds.items():

@@ -29,7 +29,7 @@ from graphlathe.job import Delivery, Job, Progress
 from graphlathe.limits import Limits
 from graphlathe.nodes import tensors_in
 from graphlathe.options import Options
-from graphlathe.program import correct_output_strides
+from graphlathe.program import correct_output_strides, stored_tensors
 from graphlathe.report import Report
 from graphlathe.runtimes.cuda import float32_math
 from graphlathe.torch_private import functionalize, pytree
@@ -194,7 +194,9 @@ def _prepare(
     checker = Checker(upload, functional, bound)
     _add_calls(checker, maker, sizes, given, blame_options=bool(given or options.shapes))
     correct_output_strides(functional, checker.outputs())
-    tuner = Tuner(device, options.tuning_seconds)
+    tuner = Tuner(
+        device, options.tuning_seconds, sum(t.nbytes for t in stored_tensors(upload).values())
+    )
     target = options.target or ("cuda" if on_cuda else "cpu")
     workload = checker.calls[0]
     return Job(

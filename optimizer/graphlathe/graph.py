@@ -255,6 +255,8 @@ class Graph:
         copies: dict[Node, Node] = {}
         for node in self.fx.nodes:
             copies[node] = twin.fx.node_copy(node, copies.__getitem__)
+            if node.op == "placeholder":
+                copies[node].name = node.name
             if "body" in node.meta:
                 copies[node].meta["body"] = node.meta["body"].copy()
         return twin
@@ -290,6 +292,13 @@ class Graph:
             with private.inferring(self.fake_mode):
                 self._inferred[key] = target(*args, **kwargs)
         return self._inferred[key]
+
+
+def named_input(graph: fx.Graph, name: str) -> Node:
+    """fx would rename `input` and its like, but guards and users know an input by its name."""
+    node = graph.placeholder(name)
+    node.name = name
+    return node
 
 
 def is_erased(node: Node) -> bool:

@@ -34,19 +34,25 @@ def interleave(
     seconds: float = 1.5,
     rounds: tuple[int, int] = (7, 200),
     warmup: int = 2,
+    before_each: Callable[[int], object] | None = None,
 ) -> list[list[float]]:
-    """Milliseconds per call, for each of `calls`, over the least to the most `rounds`."""
+    """Milliseconds per call, for each of `calls`, over the least to the most `rounds`.
+
+    `before_each` runs untimed, with the index of the call that comes next.
+    """
     clock = _cuda_seconds if device == "cuda" else _cpu_seconds
     samples: list[list[float]] = [[] for _ in calls]
     with torch.no_grad(), collector_paused():
         quickest = [min(clock(call, 1) for _ in range(warmup)) for call in calls]
-        repeats = math.ceil(_SHORTEST_SAMPLE / max(min(quickest), 1e-6))
+        repeats = 1 if before_each else math.ceil(_SHORTEST_SAMPLE / max(min(quickest), 1e-6))
         deadline = time.perf_counter() + seconds
         for turn in range(rounds[1]):
             if turn >= rounds[0] and time.perf_counter() > deadline:
                 break
             order = list(enumerate(calls))
             for index, call in reversed(order) if turn % 2 and len(calls) > 2 else order:
+                if before_each:
+                    before_each(index)
                 samples[index].append(1e3 * clock(call, repeats) / repeats)
     return samples
 

@@ -184,6 +184,7 @@ def viewed(node: Node) -> Node | None:
 
 _UNDECLARED_VIEWS = (
     aten._unsafe_view.default,
+    aten.type_as.default,
     aten.unsafe_split.Tensor,
     aten.unsafe_split_with_sizes.default,
     aten.unsafe_chunk.default,

@@ -7,12 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from graphlathe.catalog import NAMES
 from graphlathe.errors import InvalidOptions
-from graphlathe.profile import Profile
+from graphlathe.profile import Profile, Shipped
 
 Target = Literal["cpu", "cuda", "edge"]
 Format = Literal["pt2", "aoti", "onnx", "split", "fastest"]
 Precision = Literal["original", "bf16", "fp16", "tf32"]
-Accelerator = Literal["cuda", "onnxruntime", "example-npu", "fuser"]
 
 Name = Annotated[str, Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]+$")]
 Names = Annotated[list[Name], Field(max_length=1000)]
@@ -46,7 +45,7 @@ class Options(BaseModel):
     shuffle_inputs: Names = Field([], description="Inputs whose space-to-depth the caller does.")
     strip_source: bool = Field(False, description="Leave source paths out of result and report.")
     precision: Precision = Field("original", description="Lower precision, within `tolerance`.")
-    accelerator: Accelerator | Profile | None = Field(
+    accelerator: Shipped | Profile | None = Field(
         None, description="A shipped profile's name, or a profile."
     )
     unsupported: Names = Field([], description="Operators or module paths that must fall back.")

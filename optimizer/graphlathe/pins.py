@@ -27,7 +27,7 @@ from graphlathe.nodes import (
     value,
     viewed,
 )
-from graphlathe.torch_private import OpOverload, traced_size
+from graphlathe.torch_private import OpOverload, inferring, traced_size
 
 _READ_STORAGE = {
     aten.as_strided,
@@ -148,6 +148,9 @@ def lower_pins(graph: Graph) -> None:
         copy = owner and (not whole or base.op != "call_function" or base in owned)
         with graph.before(node):
             lowered = dense(graph, x, order, copy)
+        # Other runtimes take the outputs' strides from here.
+        with inferring(graph.fake_mode):
+            lowered.meta["val"] = pin(value(node), order, owner)
         if owner:
             owned.add(lowered if copy else base)
             owned.add(_base(lowered))

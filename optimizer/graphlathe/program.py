@@ -14,7 +14,7 @@ from torch.fx import Node
 from graphlathe import interface
 from graphlathe import torch_private as private
 from graphlathe.canonical import canonicalize
-from graphlathe.graph import DEBUG_KEYS, Graph
+from graphlathe.graph import DEBUG_KEYS, Graph, named_input
 from graphlathe.nodes import aten, constant, is_tensor, operand, tensors_in, value
 from graphlathe.pins import NEED_STRIDES, insert_pins, lower_pins, memory_order, pin
 from graphlathe.report import InterfaceChange
@@ -129,7 +129,7 @@ def _open(
     inputs = dict(zip(module.graph.find_nodes(op="placeholder"), known, strict=True))
     for node, tensor in inputs.items():
         if tensor is None:
-            copies[node] = graph.fx.placeholder(node.name)
+            copies[node] = named_input(graph.fx, node.name)
             copies[node].meta["val"] = value(node)
             if is_tensor(node):
                 copies[node].meta["order"] = memory_order(value(node))
@@ -215,7 +215,8 @@ def _module(graph: Graph, inputs: Sequence[Node], strip_source: bool) -> fx.Grap
     copies: dict[Node, Node] = {}
     # The graph's own names go first, so that the report's names are the file's.
     for node in sorted(inputs, key=lambda node: node.graph is not graph.fx):
-        copies[node] = flat.placeholder(node.name)
+        make = named_input if node.op == "placeholder" else fx.Graph.placeholder
+        copies[node] = make(flat, node.name)
         copies[node].target = copies[node].name
         copies[node].meta["val"] = value(node)
     for node in reversed(inputs):

@@ -169,7 +169,9 @@ def _decide(graph: Graph, node: Node, rule: Rule, trial: Trial, context: Context
             context.finish(part, context)
             return part
 
+        # The first wins ties.
         names = [*([] if forced else [_UNCHANGED]), *trial.versions]
+        names.sort(key=lambda name: name != trial.expected)
         key = f"{rule.name} {context.options.portable} {images}: {fingerprint(graph, inside)}"
         chosen = context.tuner.choose(key, {name: partial(region, name) for name in names})
     if chosen == _UNCHANGED:

@@ -106,10 +106,13 @@ def assemble(
     return program
 
 
-def executed_copies(profile: torch.profiler.profile) -> Iterator[tuple[Any, Any, str]]:
-    """The shapes and strides of both sides, and the element type, of each recorded copy."""
+def executed_copies(profile: torch.profiler.profile) -> Iterator[tuple[Any, Any]]:
+    """The destination and source of each recorded copy, with `sizes`, `strides` and `dtype`."""
     assert profile.profiler is not None and profile.profiler.kineto_results is not None
-    events: Any = profile.profiler.kineto_results.events()
-    for event in events:
-        if event.name() == "aten::copy_":
-            yield event.shapes()[:2], event.structured_input_strides()[:2], event.dtypes()[0]
+    pending: list[Any] = list(profile.profiler.kineto_results.experimental_event_tree())
+    while pending:
+        event = pending.pop()
+        if event.name == "aten::copy_":
+            yield event.extra_fields.inputs[0], event.extra_fields.inputs[1]
+        else:
+            pending += event.children

@@ -23,6 +23,7 @@ from graphlathe.measure import NOISE, interleave
 from graphlathe.nodes import constant, dtype, inverse, is_tensor, rank, shape, value
 
 log = logging.getLogger("graphlathe")
+_LEAST_CROWD, _MOST_CROWD = 8 * 2**20, 64 * 2**20
 
 
 def hardware(device: str) -> str:
@@ -30,8 +31,12 @@ def hardware(device: str) -> str:
 
 
 class Tuner:
-    def __init__(self, device: str, seconds: float):
+    def __init__(self, device: str, seconds: float, footprint: int = 0):
+        """`footprint` is the size of the program's weights, in bytes."""
         self.device = device
+        # In a model, the other layers push a layer's weights and code out of the caches between
+        # its calls. Timed alone with all that still cached, a region would seem to read for free.
+        self._crowd = torch.ones(min(_LEAST_CROWD + footprint, _MOST_CROWD) // 4, device=device)
         self.seconds_left = seconds
         self.skipped = 0
         home = os.environ.get("GRAPHLATHE_CACHE_DIR") or Path.home() / ".cache" / "graphlathe"
@@ -73,7 +78,15 @@ class Tuner:
                 calls[name] = call
         if len(calls) < 2:
             return next(iter(calls or versions))
-        samples = interleave(list(calls.values()), self.device, 0.05, rounds=(5, 25), warmup=1)
+        runs = list(calls.values())
+
+        def as_in_a_model(index: int) -> None:
+            self._crowd.sum()
+            for given in runs[index].args:
+                if isinstance(given, torch.Tensor):
+                    given.mul_(True)  # inputs were written just before
+
+        samples = interleave(runs, self.device, 0.06, (5, 21), warmup=1, before_each=as_in_a_model)
         ratios = {
             name: statistics.median(new / old for new, old in zip(own, samples[0], strict=True))
             for name, own in zip(calls, samples, strict=True)
@@ -100,7 +113,7 @@ def fingerprint(graph: Graph, nodes: Iterable[Node]) -> str:
     )
 
 
-def runnable(graph: Graph) -> Callable[[], object]:
+def runnable(graph: Graph) -> partial[object]:
     """The graph on made-up inputs of the tuned sizes, each in the memory order noted on it."""
     weights = {}
     for node in graph.fx.find_nodes(op="get_attr"):

@@ -139,3 +139,10 @@ def test_shapes_that_depend_on_the_data_pass_through():
         f=nn.Linear(36, 2),
     )
     Optimized(net, image(), enable=["kernels"]).holds(image())
+
+
+def test_an_input_may_have_the_name_of_a_builtin():
+    x = image()
+    done = Optimized(nn.Sequential(conv()), x, channels_last=["input"], check=False)
+    torch.testing.assert_close(done.program.module()(x.permute(0, 2, 3, 1)), done.module(x))
+    Optimized(nn.Sequential(nn.ReLU(inplace=True), conv()), x)

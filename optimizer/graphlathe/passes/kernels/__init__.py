@@ -1,6 +1,6 @@
 """Picks the kernel that runs each layer in eager PyTorch on this CPU."""
 
-from graphlathe.passes.kernels import layers, others
+from graphlathe.passes.kernels import layers
 from graphlathe.rewrite import applying
 
-select_kernels = applying(layers.RULES, others.RULES)
+select_kernels = applying(layers.RULES)

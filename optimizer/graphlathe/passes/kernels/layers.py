@@ -72,7 +72,8 @@ def conv_kernel(graph: Graph, node: Node, context: Context) -> Trial | None:
             versions["oneDNN matrix product"] = partial(as_product, _fused_product, True)
         if graph.elements(node) == layer.outputs or not fused:
             versions["ATen matrix product"] = partial(as_product, _plain_product, False)
-    return _trial(graph, node, epilogue, versions, "oneDNN") if versions else None
+    expected = "oneDNN matrix product" if layer.pointwise else "oneDNN"
+    return _trial(graph, node, epilogue, versions, expected) if versions else None
 
 
 def _has_onednn(graph: Graph, node: Node, layer: Layer, context: Context) -> bool:
