@@ -17,6 +17,7 @@ from graphlathe.graph import Graph
 from graphlathe.interface import convert_inputs, flatten_call
 from graphlathe.job import Delivery, Job
 from graphlathe.nodes import (
+    all_nodes,
     arguments,
     aten,
     is_random,
@@ -89,9 +90,8 @@ def report(job: Job, delivery: Delivery, exported_with: str | None) -> Report:
 
 def _figures(program: ExportedProgram, graph: Graph, found: Census, copies: Traffic) -> Figures:
     memory = [tensor.untyped_storage() for tensor in stored_tensors(program).values()]
-    parts = program.graph_module.modules()
     return Figures(
-        nodes=sum(node.op == "call_function" for part in parts for node in part.graph.nodes),
+        nodes=sum(node.op == "call_function" for node in all_nodes(program.graph_module)),
         flops=total_flops(graph),
         size_bytes=sum({storage.data_ptr(): storage.nbytes() for storage in memory}.values()),
         transposes=Traffic(

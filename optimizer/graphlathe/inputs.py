@@ -104,7 +104,7 @@ class Inputs:
 
     def make(self, sizes: Sizes, variety: int) -> Call:
         """Variety 0 stays closest to the sample; higher ones stray further from it."""
-        leaves = []
+        leaves: list[Any] = []
         for node, fixed, sample in zip(self._nodes, self._fixed, self._sample, strict=True):
             if is_tensor(node):
                 wanted = [int(sympy.sympify(size).xreplace(sizes)) for size in shape(node)]

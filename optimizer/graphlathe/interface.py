@@ -90,7 +90,8 @@ def convert_guards(program: ExportedProgram, changes: Sequence[InterfaceChange])
             continue
         index = names.index(change.tensor)
         tree = pytree.tree_unflatten(names, program.call_spec.in_spec)
-        group, first, *rest = pytree.tree_flatten_with_path(tree)[0][index][0]
+        path: Any = pytree.tree_flatten_with_path(tree)[0][index][0]
+        group, first, *rest = path
         signature = program.module_call_graph[0].signature
         positional = (signature and signature.forward_arg_names) or names
         name = first.key if group.idx else positional[first.idx]

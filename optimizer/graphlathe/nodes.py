@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from graphlathe.torch_private import HigherOrderOperator, OpOverload, expression, pytree, schema
 
@@ -193,6 +193,12 @@ _UNDECLARED_VIEWS = (
 
 def tensors_in(node: Node) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def all_nodes(module: torch.nn.Module) -> list[Node]:
+    """The nodes of a graph module, with those of the bodies in it."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    return [node for graph in graphs for node in graph.nodes]
 
 
 def module_path(node: Node) -> str:

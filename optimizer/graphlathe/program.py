@@ -15,7 +15,7 @@ from graphlathe import interface
 from graphlathe import torch_private as private
 from graphlathe.canonical import canonicalize
 from graphlathe.graph import DEBUG_KEYS, Graph, named_input
-from graphlathe.nodes import aten, constant, is_tensor, operand, tensors_in, value
+from graphlathe.nodes import all_nodes, aten, constant, is_tensor, operand, tensors_in, value
 from graphlathe.pins import NEED_STRIDES, insert_pins, lower_pins, memory_order, pin
 from graphlathe.report import InterfaceChange
 from graphlathe.sites import SITE, is_site
@@ -238,9 +238,8 @@ def _module(graph: Graph, inputs: Sequence[Node], strip_source: bool) -> fx.Grap
                 children[new.name] = _module(node.meta["body"], node.meta["inputs"], strip_source)
             else:
                 children[new.name] = node.meta["module"]
-                for part in children[new.name].modules() if strip_source else ():
-                    for inner in part.graph.nodes:
-                        inner.meta.pop("stack_trace", None)
+                for inner in all_nodes(node.meta["module"]) if strip_source else ():
+                    inner.meta.pop("stack_trace", None)
     return fx.GraphModule(children, flat)
 
 

@@ -62,7 +62,7 @@ class PassReport(BaseModel):
     nodes_after: int = 0
     rewrites: list[Event] = []
     refusals: list[Event] = []
-    rolled_back: str | None = Field(None, description="Why the pass was left out, if it was.")
+    rolled_back: str | None = Field(default=None, description="Why the pass was left out.")
 
 
 class Transpose(BaseModel):

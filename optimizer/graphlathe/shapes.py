@@ -52,7 +52,9 @@ class Factors:
     def __init__(self, sizes: Sequence[Size]):
         # Each factor's size by its place in the input; splitting one extends its place.
         self._sizes: dict[Order, Size] = {(a,): n for a, n in enumerate(sizes) if n != 1}
-        self._axes = [[(axis,)] if size != 1 else [] for axis, size in enumerate(sizes)]
+        self._axes: list[list[Order]] = [
+            [(axis,)] if size != 1 else [] for axis, size in enumerate(sizes)
+        ]
 
     def permute(self, order: Sequence[int]) -> None:
         self._axes = [self._axes[axis] for axis in order]

@@ -15,7 +15,7 @@ from torch.export.graph_signature import OutputKind
 from graphlathe import interface
 from graphlathe.errors import VerificationFailed
 from graphlathe.interface import Call, flatten_call, input_names
-from graphlathe.nodes import is_random, tensors_in
+from graphlathe.nodes import all_nodes, is_random, tensors_in
 from graphlathe.program import state_names
 from graphlathe.report import InterfaceChange, Verification
 from graphlathe.running import Stepper, fresh_module, own_copy
@@ -59,9 +59,7 @@ class Checker:
         self._upload = upload
         self._reference = fresh_module(upload, self.state)
         self._expected: list[Outcome] = []
-        self._own_errors: dict[int, dict[str, float]] = {}
-        graphs = [m.graph for m in functional.graph_module.modules() if hasattr(m, "graph")]
-        self._nodes = [node for graph in graphs for node in graph.nodes]
+        self._nodes = all_nodes(functional.graph_module)
 
     def upload_module(self) -> Callable[..., Any]:
         """The upload, with its buffers as they were saved."""
@@ -109,7 +107,7 @@ class Checker:
                 raise VerificationFailed(f"the result fails to run: {_brief(error)}") from error
             _compare_form(expected, actual, {change.tensor for change in changes})
             try:
-                errors += self._compare(index, expected.values, actual.values)
+                errors += self._compare(expected.values, actual.values)
             except OutOfBounds:
                 if program is None or not any(map(is_site, self._nodes)):
                     raise
@@ -153,15 +151,15 @@ class Checker:
         return Outcome(structure, values, strides, aliases)
 
     def _compare(
-        self, index: int, expected: dict[str, Any], actual: dict[str, Any]
+        self, expected: dict[str, Any], actual: dict[str, Any]
     ) -> list[tuple[float, float]]:
         found = []
         for name in filter(expected.__contains__, actual):
             error = _error(name, expected[name], actual[name])
             bound = self._stated_bound(expected[name])
             if error > bound and self.bound is None:
-                earned = _OWN_ERROR_FACTOR * self._own_error(index).get(name, 0)
-                bound = max(bound, min(earned, _WIDEST_BOUND))
+                own = max(errors.get(name, 0) for errors in self._own_errors)
+                bound = max(bound, min(_OWN_ERROR_FACTOR * own, _WIDEST_BOUND))
             if error > bound:
                 raise OutOfBounds(
                     f"{name} differs by {error:.2g} of its magnitude; {bound:.2g} is allowed"
@@ -178,25 +176,25 @@ class Checker:
             actual, _ = self._step(index, program, forced, changes=changes)
         except (RuntimeError, KeyError) as error:
             raise VerificationFailed(f"the result fails to run: {_brief(error)}") from error
-        return self._compare(index, expected, actual)
+        return self._compare(expected, actual)
+
+    @cached_property
+    def _own_errors(self) -> list[dict[str, float]]:
+        """The upload's error against float64, for each call and value."""
+        # Wider random draws are other draws.
+        if any(map(is_random, self._nodes)):
+            return [{}]
+        return [self._own_error(index) for index in range(len(self.calls))]
 
     def _own_error(self, index: int) -> dict[str, float]:
-        """The upload's error against float64, by value."""
-        if index not in self._own_errors:
-            self._own_errors[index] = {}
-            # Wider random draws are other draws.
-            if not any(map(is_random, self._nodes)):
-                try:
-                    own, forced = self._step(index, self._functional)
-                    exact, _ = self._step(index, self._functional, forced, self._float_types)
-                    self._own_errors[index] = {
-                        name: _error(name, own[name], exact[name].to(own[name].dtype))
-                        for name in own
-                        if _is_float(own[name])
-                    }
-                except (RuntimeError, VerificationFailed) as error:
-                    log.info("the upload does not run in float64: %s", _brief(error))
-        return self._own_errors[index]
+        try:
+            own, forced = self._step(index, self._functional)
+            exact, _ = self._step(index, self._functional, forced, self._float_types)
+            floats = {name: got for name, got in own.items() if _is_float(got)}
+            return {n: _error(n, got, exact[n].to(got.dtype)) for n, got in floats.items()}
+        except (RuntimeError, VerificationFailed) as error:
+            log.info("the upload does not run in float64: %s", _brief(error))
+            return {}
 
     def _step(
         self,

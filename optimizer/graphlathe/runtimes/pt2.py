@@ -6,6 +6,7 @@ import torch
 
 from graphlathe.errors import VerificationFailed
 from graphlathe.job import Delivery, Job, Optimized
+from graphlathe.nodes import all_nodes
 from graphlathe.optimized import optimize_graph, unchanged
 from graphlathe.torch_private import OpOverload, pytree
 
@@ -44,8 +45,7 @@ def build(job: Job) -> Delivery:
 def needs(job: Job, optimized: Optimized) -> list[str]:
     """What stock PyTorch needs in order to load and run the program."""
     program = optimized.program
-    graphs = [part.graph for part in program.graph_module.modules()]
-    targets = {node.target for graph in graphs for node in graph.nodes}
+    targets = {node.target for node in all_nodes(program.graph_module)}
     spaces = {t.namespace for t in targets if isinstance(t, OpOverload)} - {"aten", "prims"}
     found = [f"torch {'.'.join(torch.__version__.split('.')[:2])} or later"]
     found += ["a CUDA device"] if job.device == "cuda" else []

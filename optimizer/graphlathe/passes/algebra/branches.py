@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -43,13 +44,14 @@ def merge_branches(graph: Graph, node: Node, context: Context) -> Node | None:
 
 
 def _terms(node: Node) -> list[Node]:
-    def adds(x: Node) -> bool:
+    def adds(x: Any) -> bool:
         alike = (is_tensor(a) and (shape(a), dtype(a)) == (shape(x), dtype(x)) for a in x.args)
         return (
             op(x) is aten.add.Tensor and not x.kwargs and all(alike) and x.args[0] is not x.args[1]
         )
 
-    terms, pending = [], [node]
+    terms: list[Node] = []
+    pending = [node]
     while pending:
         x = pending.pop()
         if (x is node or sole_reader(x)) and len(terms) + len(pending) < _MOST_TERMS and adds(x):
@@ -84,14 +86,14 @@ def _sum(layers: list[Layer]) -> Layer:
         raise Decline("one kernel that covers all branches would be more work")
     weight = widest.weight.new_zeros(sizes, dtype=torch.float64)
     for layer in layers:
-        window = []
+        window = [slice(None)] * 2
         for axis, step in enumerate(widest.dilation):
             own, margin = layer.kernel[axis], padding[axis] - layer.padding[axis]
             centred = (kernel[axis] - own) * step == 2 * margin and margin % step == 0
             if not centred or (own > 1 and layer.dilation[axis] != step):
                 raise Decline("the branches' kernels do not share a centre and a dilation")
             window.append(slice(margin // step, margin // step + own))
-        weight[(..., *window)] += _regrouped(layer, groups)
+        weight[tuple(window)] += _regrouped(layer, groups)
     bias = torch.stack([layer.offset for layer in layers]).sum(0)
     return replace(widest, weight=weight, bias=bias, padding=tuple(padding), groups=groups)
 

@@ -124,7 +124,8 @@ def _into_earlier(graph: Graph, affine: Affine) -> Node | None:
 
 def _uniformly_into_earlier(graph: Graph, affine: Affine) -> Node | None:
     """One number for all channels passes through any view."""
-    views, x = [], affine.x
+    views: list[Node] = []
+    x = affine.x
     while op(x) in VIEWS and sole_reader(x) and len(views) < LONGEST_CHAIN:
         views.insert(0, x)
         x = operand(x)

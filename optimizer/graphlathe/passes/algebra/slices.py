@@ -47,7 +47,7 @@ def slice_earlier(graph: Graph, node: Node, context: Context) -> dict[Node, Node
 
     with graph.before(min(readers), origin=x):
         part = _sliced(graph, x, axis, slice(*bounds), cut)
-        return part and {reader: graph.reshape(part, shape(reader)) for reader in readers}
+        return {reader: graph.reshape(part, shape(reader)) for reader in readers} if part else None
 
 
 def _window(node: Node) -> Window | None:

@@ -51,9 +51,8 @@ def _as_transposed(layer: Layer) -> Layer:
     sizes = [k + r - 1 for k, r in zip(layer.kernel, stride, strict=True)]
     weight = flipped.new_zeros(*flipped.shape[:2], *sizes)
     for corner in product(*map(range, stride)):
-        weight[(..., *(slice(at, at + k) for at, k in zip(corner, layer.kernel, strict=True)))] += (
-            flipped
-        )
+        window = [slice(at, at + k) for at, k in zip(corner, layer.kernel, strict=True)]
+        weight[(slice(None), slice(None), *window)] += flipped
     return replace(layer, x=x, weight=weight, stride=stride, padding=padding, transposed=True)
 
 

@@ -60,7 +60,8 @@ def split_heads(graph: Graph, node: Node, context: Context) -> Node | None:
 
 def _projection(graph: Graph, x: Node) -> tuple[Node, Layer] | None:
     """The linear layer behind `x`, cut down to the features of `x`, head after head."""
-    views, source = [], x
+    views: list[Node] = []
+    source = x
     while op(source) in (*VIEWS, *_PICKS) and len(views) < LONGEST_CHAIN:
         views.insert(0, source)
         source = operand(source)

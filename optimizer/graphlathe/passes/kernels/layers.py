@@ -30,6 +30,8 @@ mkldnn = torch.ops.mkldnn
 Version = Callable[[], Node]
 # Below this many multiply-adds, preparing a oneDNN call takes longer than the arithmetic.
 _WORTH_A_CALL = 200_000
+# Smaller weights are always read fastest transposed.
+_LARGE_WEIGHT = 2**19
 
 
 @RULES.add("linear-kernel", aten.linear.default)
@@ -70,6 +72,10 @@ def conv_kernel(graph: Graph, node: Node, context: Context) -> Trial | None:
         as_product = partial(_convolution_as_product, graph, node, layer, epilogue)
         if fused:
             versions["oneDNN matrix product"] = partial(as_product, _fused_product, True)
+            if layer.weight.nbytes > _LARGE_WEIGHT:
+                versions["oneDNN matrix product by rows"] = partial(
+                    as_product, _fused_product, False
+                )
         if graph.elements(node) == layer.outputs or not fused:
             versions["ATen matrix product"] = partial(as_product, _plain_product, False)
     expected = "oneDNN matrix product" if layer.pointwise else "oneDNN"

@@ -167,7 +167,7 @@ def _label(graph: Graph, frame: Frame, handler: Handler, results: list[Node], ea
 
 def _followers(handler: Handler, given: dict[str, Any]) -> Iterator[tuple[str, Node]]:
     for name in given if handler.inputs is None else handler.inputs:
-        held = given.get(name)
+        held: Any = given.get(name)
         for x in held if isinstance(held, Sequence) else [held]:
             if is_tensor(x):
                 yield name, x
