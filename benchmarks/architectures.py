@@ -258,7 +258,10 @@ ARCHITECTURES: dict[str, dict[str, Callable[[], Example]]] = {
         "autoencoder": lambda: Example(FirstOutput(diffusers.AutoencoderKL()).eval(), image(32)),
         "dit": diffusion_transformer,
     },
-    "quantized": {"resnet18 PT2E": quantized("resnet18"), "mnasnet PT2E": quantized("mnasnet0_5")},
+    "quantized": {
+        "squeezenet PT2E": quantized("squeezenet1_0"),
+        "mnasnet PT2E": quantized("mnasnet0_5"),
+    },
     "half precision": {
         "resnet18 float16": in_type(from_timm("resnet18", 64), torch.float16),
         "deit bfloat16": in_type(from_timm("deit_tiny_patch16_224"), torch.bfloat16),

@@ -37,6 +37,7 @@ RULES: dict[str, dict[str, str]] = {
         "merge-siblings": "Turn layers on one input into one wider layer (timed).",
     },
     "convolutions": {
+        "rank-four": "Run 1D convolutions and group norms as 2D ones, which can be channels-last.",
         "conv-shuffle": "Space-to-depth for strided convolutions on few channels (timed).",
         "subpixel-conv": "Convolve at low resolution, then pixel shuffle (timed).",
         "winograd": "3x3 convolutions with fewer multiplications (timed).",

@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from graphlathe import __version__
 from graphlathe.cost import total_flops
+from graphlathe.functional import stored_tensors
 from graphlathe.graph import Graph
 from graphlathe.interface import convert_inputs, flatten_call
 from graphlathe.job import Delivery, Job
@@ -27,7 +28,7 @@ from graphlathe.nodes import (
     shape,
 )
 from graphlathe.passes.layout import Census, census
-from graphlathe.program import Program, stored_tensors
+from graphlathe.program import Program
 from graphlathe.report import (
     Environment,
     Figures,

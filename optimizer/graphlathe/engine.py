@@ -23,16 +23,16 @@ from graphlathe.archive.reader import load_inputs, read
 from graphlathe.archive.writer import write
 from graphlathe.errors import InvalidOptions, InvalidProgram, Unsupported, VerificationFailed
 from graphlathe.files import check_replaceable, replacing
+from graphlathe.functional import correct_output_strides, functionalize, stored_tensors
 from graphlathe.inputs import Inputs, Sizes
 from graphlathe.interface import Call
 from graphlathe.job import Delivery, Job, Progress
 from graphlathe.limits import Limits
 from graphlathe.nodes import tensors_in
 from graphlathe.options import Options
-from graphlathe.program import correct_output_strides, stored_tensors
 from graphlathe.report import Report
 from graphlathe.runtimes.cuda import float32_math
-from graphlathe.torch_private import functionalize, pytree
+from graphlathe.torch_private import pytree
 from graphlathe.tuning import Tuner
 from graphlathe.verify import BUDGETS, Checker
 
@@ -177,10 +177,7 @@ def _prepare(
     folder: Path,
     progress: Progress,
 ) -> Job:
-    try:
-        functional = functionalize(upload)
-    except Exception as error:
-        raise InvalidProgram(f"torch cannot trace this program again: {error}") from error
+    functional = functionalize(upload)
     on_cuda = any(tensor.is_cuda for node in upload.graph.nodes for tensor in tensors_in(node))
     device = "cuda" if on_cuda else "cpu"
     given = load_inputs(inputs) if isinstance(inputs, str | os.PathLike) else list(inputs or ())

@@ -1,6 +1,6 @@
 """Turns a functional `ExportedProgram` into an editable graph, and back, without tracing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,41 +14,15 @@ from torch.fx import Node
 from graphlathe import interface
 from graphlathe import torch_private as private
 from graphlathe.canonical import canonicalize
+from graphlathe.functional import state_names, stored_tensors
 from graphlathe.graph import DEBUG_KEYS, Graph, named_input
 from graphlathe.nodes import all_nodes, aten, constant, is_tensor, operand, tensors_in, value
-from graphlathe.pins import NEED_STRIDES, insert_pins, lower_pins, memory_order, pin
+from graphlathe.pins import NEED_STRIDES, insert_pins, lower_pins, memory_order
 from graphlathe.report import InterfaceChange
 from graphlathe.sites import SITE, is_site
 
 Keep = Callable[[Node], bool]
 _COND = torch.ops.higher_order.cond
-
-
-def stored_tensors(program: ExportedProgram) -> dict[str, Any]:
-    return {**program.constants, **program.state_dict}
-
-
-def state_names(functional: ExportedProgram) -> list[str]:
-    """The stored tensors that calls change, with any that share their memory."""
-    stored = stored_tensors(functional)
-    kinds = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-    written = {s.target for s in functional.graph_signature.output_specs if s.kind in kinds}
-    memory = {stored[name].untyped_storage().data_ptr() for name in written if name}
-    return [name for name, held in stored.items() if held.untyped_storage().data_ptr() in memory]
-
-
-def correct_output_strides(functional: ExportedProgram, outputs: Sequence[Any]) -> None:
-    """Record the memory order that real `outputs` have: tracing sometimes predicts another."""
-    specs = functional.graph_signature.output_specs
-    results = zip(specs, operand(functional.graph.output_node()), strict=True)
-    returned = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
-    for node, real in zip(returned, outputs, strict=True):
-        order = memory_order(real) if is_tensor(node) else None
-        if order is None or node.op != "call_function":
-            continue
-        if memory_order(value(node)) not in (order, None):
-            with private.inferring(private.fake_mode_of([value(node)])):
-                node.meta["val"] = pin(value(node), order, owner=True)
 
 
 @dataclass
@@ -92,7 +66,8 @@ class Program:
         weights = _constants(graph)
         # Torch wants stored tensors ahead of the user's inputs.
         given = sorted(graph.inputs, key=lambda node: node.meta["spec"].target is None)
-        module = _module(graph, [*weights, *given], strip_source)
+        written = {spec.target for spec in self.source.graph_signature.output_specs}
+        module = _module(graph, [*weights, *given], strip_source, written)
         placeholders = module.graph.find_nodes(op="placeholder")
 
         source = self.source
@@ -113,7 +88,14 @@ class Program:
             inputs.append(InputSpec(InputKind.BUFFER, TensorArgument(new.name), name, True))
         results = operand(module.graph.output_node())
         specs = zip(source.graph_signature.output_specs, results, strict=True)
-        signature = ExportGraphSignature(inputs, [_renamed(*pair) for pair in specs])
+        outputs = [_renamed(*pair) for pair in specs]
+        names = {
+            old.name: new.name for old, new in zip(given, placeholders[len(weights) :], strict=True)
+        }
+        for spec in outputs:
+            if spec.kind == OutputKind.USER_INPUT_MUTATION:
+                spec.target = names[spec.target]
+        signature = ExportGraphSignature(inputs, outputs)
         sample = source.example_inputs
         if sample and self.interface:
             sample = interface.convert_inputs(source, self.interface, sample)
@@ -210,12 +192,16 @@ def _lift_from_bodies(graph: Graph) -> None:
         cond.update_arg(3, (*operand(cond, 3), *lifted))
 
 
-def _module(graph: Graph, inputs: Sequence[Node], strip_source: bool) -> fx.GraphModule:
+def _module(
+    graph: Graph, inputs: Sequence[Node], strip_source: bool, written: Container[str | None] = ()
+) -> fx.GraphModule:
     flat, children = fx.Graph(), {}
     copies: dict[Node, Node] = {}
     # The graph's own names go first, so that the report's names are the file's.
     for node in sorted(inputs, key=lambda node: node.graph is not graph.fx):
-        make = named_input if node.op == "placeholder" else fx.Graph.placeholder
+        # Torch finds a written input by a name that survives copying the graph.
+        keeps_name = node.op == "placeholder" and node.name not in written
+        make = named_input if keeps_name else fx.Graph.placeholder
         copies[node] = make(flat, node.name)
         copies[node].target = copies[node].name
         copies[node].meta["val"] = value(node)

@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from graphlathe.functional import stored_tensors
 from graphlathe.interface import Call
 from graphlathe.nodes import arguments, aten
 from graphlathe.pins import NEED_STRIDES
-from graphlathe.program import stored_tensors
 from graphlathe.sites import SITE, is_site
 from graphlathe.torch_private import pytree
 

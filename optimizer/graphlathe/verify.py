@@ -14,9 +14,9 @@ from torch.export.graph_signature import OutputKind
 
 from graphlathe import interface
 from graphlathe.errors import VerificationFailed
+from graphlathe.functional import state_names
 from graphlathe.interface import Call, flatten_call, input_names
 from graphlathe.nodes import all_nodes, is_random, tensors_in
-from graphlathe.program import state_names
 from graphlathe.report import InterfaceChange, Verification
 from graphlathe.running import Stepper, fresh_module, own_copy
 from graphlathe.sites import is_site
@@ -54,7 +54,8 @@ class Checker:
         """`bound` replaces the default one."""
         self.calls: list[Call] = []
         self.bound = bound
-        self.state = state_names(functional)
+        self.state = state_names(functional, among=upload)
+        self._buffers = state_names(functional)
         self._functional = functional
         self._upload = upload
         self._reference = fresh_module(upload, self.state)
@@ -139,7 +140,7 @@ class Checker:
         )
         values |= {f"input {name}": leaf for name, leaf in inputs if name not in changed}
         if isinstance(run, torch.fx.GraphModule):
-            values |= {f"buffer {name}": operator.attrgetter(name)(run) for name in self.state}
+            values |= {f"buffer {name}": operator.attrgetter(name)(run) for name in self._buffers}
         first: dict[int, str] = {}
         aliases = {
             name: first.setdefault(leaf.untyped_storage().data_ptr(), name)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -146,3 +147,20 @@ def test_an_input_may_have_the_name_of_a_builtin():
     done = Optimized(nn.Sequential(conv()), x, channels_last=["input"], check=False)
     torch.testing.assert_close(done.program.module()(x.permute(0, 2, 3, 1)), done.module(x))
     Optimized(nn.Sequential(nn.ReLU(inplace=True), conv()), x)
+
+
+@pytest.mark.parametrize("registered", [True, False])
+def test_a_cache_that_is_written_under_another_name_carries_over(registered):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.holder = types.SimpleNamespace(cache=torch.zeros(4))
+            if registered:
+                self.register_buffer("cache", self.holder.cache, persistent=False)
+
+        def forward(self, x):
+            return self.holder.cache.add_(x) * 2
+
+    program = torch.export.export(Cached(), (torch.ones(4),))
+    module = graphlathe.optimize(program, target="edge").module()
+    assert [int(module(torch.ones(4))[0]) for _ in range(3)] == [2, 4, 6]

@@ -186,6 +186,8 @@ fires("merge-siblings", "qkv", lambda s, x: s.q(x) * s.k(x).relu() * s.v(x), TOK
 fires("merge-siblings", "heads", lambda s, x: (s.a(x).relu(), s.b(x).relu()), IMAGE, {"convolution": 1}, DYNAMIC, a=conv(4, 3), b=conv(4, 5, bias=False))
 declines("merge-siblings", "padding", lambda s, x: (s.a(x), s.b(x)), IMAGE, a=conv(), b=conv(padding=0))
 
+fires("rank-four", "1d", lambda s, x: s.b(s.n(s.a(x).relu())), [(2, 4, 9)], {"contiguous": 2}, DYNAMIC, a=nn.Conv1d(4, 4, 3, dilation=2), n=nn.GroupNorm(2, 4), b=nn.ConvTranspose1d(4, 2, 3, 2, groups=2))
+declines("rank-four", "converter", lambda s, x: s.a(x), [(2, 4, 9)], "", EDGE, a=nn.Conv1d(4, 4, 3))
 fires("conv-shuffle", "padded", lambda s, x: s.c(x.sin()), [(2, 3, 15, 18)], {}, c=nn.Conv2d(3, 8, (7, 5), (2, 3), (3, 1)))
 fires("conv-shuffle", "1d", lambda s, x: s.c(x), [(2, 3, 17)], {}, {"dynamic": [{0: Dim.AUTO}]}, c=nn.Conv1d(3, 8, 4, 4))
 fires("conv-shuffle", "3d", lambda s, x: s.c(x), [(1, 2, 5, 6, 7)], {}, c=nn.Conv3d(2, 4, 3, (1, 2, 2), 1))
@@ -208,6 +210,7 @@ fires("spell-out", "pixels", lambda s, x: F.pixel_unshuffle(F.pixel_shuffle(x, 2
 declines("spell-out", "half", lambda s, x: F.group_norm(x.bfloat16(), 2), IMAGE, "half", EDGE)
 fires("split-heads", "separate", lambda s, x: F.scaled_dot_product_attention(*(heads(f(x)) for f in (s.q, s.k, s.v)), s.m), TOKENS, {SDPA: 0}, EDGE | {"dynamic": [{0: Dim.AUTO}]}, **projections, m=rand(2, 6, 6))
 fires("split-heads", "fused", lambda s, x: attend(*s.f(x).unflatten(-1, (3, 2, 2)).permute(2, 0, 3, 1, 4)), TOKENS, {SDPA: 0}, EDGE, f=linear(6, 12))
+fires("split-heads", "given mask", lambda s, x: F.scaled_dot_product_attention(*(heads(f(x)) for f in (s.q, s.k, s.v)), x[:, None] > 1), TOKENS, {SDPA: 0}, EDGE, **projections)
 declines("split-heads", "no transpose", lambda s, x: attend(*(f(x).reshape(2, 2, 6, 3) for f in (s.q, s.k, s.v))), TOKENS, "", EDGE, **projections)
 
 FUSED = {"portable": False}

@@ -9,7 +9,7 @@ from torch.export import Dim
 
 import graphlathe
 from graphlathe import VerificationFailed, pipeline
-from graphlathe.torch_private import functionalize
+from graphlathe.functional import functionalize
 from graphlathe.verify import Checker
 from tests.engine.harness import Net, Optimized, conv, image
 

@@ -8,12 +8,12 @@ from torch import nn
 from graphlathe import Options
 from graphlathe.archive.reader import read
 from graphlathe.archive.writer import write
+from graphlathe.functional import functionalize
 from graphlathe.passes.cuda import cuda_rules
 from graphlathe.passes.layout import layout
 from graphlathe.program import Program
 from graphlathe.rewrite import Context
 from graphlathe.runtimes.cuda import float32_math
-from graphlathe.torch_private import functionalize
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from graphlathe import Options
+from graphlathe.functional import functionalize
 from graphlathe.passes.onnx import for_onnx
 from graphlathe.program import Program
 from graphlathe.rewrite import Context
-from graphlathe.torch_private import functionalize
 
 
 class Resize(nn.Module):

@@ -4,10 +4,10 @@ from torch import nn
 
 import graphlathe
 from graphlathe import InvalidOptions, Options
+from graphlathe.functional import functionalize
 from graphlathe.passes.precision import lower_precision
 from graphlathe.program import Program
 from graphlathe.rewrite import Context
-from graphlathe.torch_private import functionalize
 from graphlathe.verify import BUDGETS, Checker
 
 aten = torch.ops.aten

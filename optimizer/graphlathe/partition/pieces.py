@@ -20,11 +20,11 @@ from torch.export.graph_signature import (
 from torch.fx import Node
 
 from graphlathe import torch_private as private
+from graphlathe.functional import stored_tensors
 from graphlathe.graph import Decline, Graph
 from graphlathe.nodes import aten, is_pure, is_tensor, operand, shape, value
 from graphlathe.partition.flow import SIZE_QUERIES, Flow, is_number, symbols_in
 from graphlathe.partition.plan import Piece
-from graphlathe.program import stored_tensors
 from graphlathe.runtimes.signature import arrange
 from graphlathe.runtimes.split import Size
 

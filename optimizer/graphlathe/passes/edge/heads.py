@@ -32,8 +32,8 @@ def split_heads(graph: Graph, node: Node, context: Context) -> Node | None:
     projections = [_projection(graph, x) for x in operands]
     if not (any(projections) if batch == 1 else all(projections)):
         return None
-    if given["is_causal"] or given["dropout_p"] or (mask and dtype(mask) != dtype(node)):
-        raise Decline("the attention is causal, random or has a boolean mask")
+    if given["is_causal"] or given["dropout_p"]:
+        raise Decline("the attention is causal or random")
     if not is_static(shape(operands[0])[-1:]) or dtype(node).itemsize < 4:
         raise Decline("the head size is dynamic, or half precision needs the operator's wider sums")
     scale = 1 / math.sqrt(shape(operands[0])[-1]) if given["scale"] is None else given["scale"]
@@ -44,6 +44,11 @@ def split_heads(graph: Graph, node: Node, context: Context) -> Node | None:
     scores = graph.call(aten.matmul.default, query, graph.permute(key, (0, 2, 1)))
     softmax: Any = aten.softmax.int
     if mask:
+        if dtype(mask) == torch.bool:
+            levels = (
+                graph.constant(torch.tensor(level, dtype=dtype(node))) for level in (0.0, -math.inf)
+            )
+            mask = graph.fold(aten.where.self, mask, *levels)
         held = known(mask)
         if held is None or held.isneginf().all(-1).any():
             softmax = aten._safe_softmax.default

@@ -78,16 +78,18 @@ class Frame:
         wanted = iter(dict.fromkeys(port.labels[axis] for axis in order))
         plan = tuple(next(wanted) if label in port.labels else label for label in self.plan)
         sizes, count = shape(port.tensor), len(plan)
-        if moving(port.order(plan), sizes) != moving(order, sizes):
-            return None
-        if self.either and plan not in (tuple(range(count)), channels_last(count)):
+        allowed = [tuple(range(count)), channels_last(count)]
+        plans = sorted(allowed, key=lambda other: other != plan) if self.either else [plan]
+        fitting = (p for p in plans if moving(port.order(p), sizes) == moving(order, sizes))
+        if not (plan := next(fitting, ())):
             return None
         return plan if all(plan[at] == at for at in range(count - self.tail, count)) else None
 
 
 def frame_of(graph: Graph, node: Node, eager: bool) -> Frame:
     handler = handler_of(node)
-    results = [node] if is_tensor(node) else [item for item in node.users if is_tensor(item)]
+    items = (item for item in node.users if item.target is operator.getitem)
+    results = [node] if is_tensor(node) else list(filter(is_tensor, items))
     if eager and handler is ATTENTION:
         handler = _EAGER_ATTENTION
     frame = Frame(node, handler)

@@ -28,7 +28,7 @@ from graphlathe.passes.layout.frames import Frame, Port, frame_of
 from graphlathe.shapes import moving
 
 # Prices are bytes, scaled up to leave room for breaking ties.
-_PER_BYTE, _BEFORE_REDUCTION, RESHAPE_PRICE = 16, 4, 1
+_PER_BYTE, _PER_TRANSPOSE, _BEFORE_REDUCTION, RESHAPE_PRICE = 16, 64, 4, 1
 _QUANTIZED_PAIR = 256
 _SAME_TENSOR = (aten.contiguous.default, aten.clone.default)
 
@@ -115,7 +115,7 @@ class Problem:
         for port in frame.outputs:
             if rank(port.tensor) < 2:
                 continue
-            price = _PER_BYTE * graph.bytes(port.tensor)
+            price = _PER_BYTE * graph.bytes(port.tensor) + _PER_TRANSPOSE
             if ".quantize_per" in operator_name(frame.node):
                 price *= _QUANTIZED_PAIR
             value = self.values[port.tensor] = Value(port.tensor, shape(port.tensor), price)

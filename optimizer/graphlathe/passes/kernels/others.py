@@ -1,3 +1,0 @@
-from graphlathe.rewrite import Rules
-
-RULES = Rules()
