@@ -34,7 +34,7 @@ from graphlathe.partition.plan import Piece, Plan, split
 from graphlathe.torch_private import FakeTensorMode, OpOverload
 from tests.hard_cases import CASES
 
-PEER_SECONDS = 180
+PEER_SECONDS = 15
 
 
 def peer_plan(ours: Plan, **settings: bool) -> Plan:
