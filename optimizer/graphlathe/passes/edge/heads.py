@@ -19,6 +19,8 @@ from graphlathe.rewrite import Context, Rules
 
 RULES = Rules()
 _HEADS_FIRST = (1, 0, 2, 3)
+# Heads of 8 made a UNet 13% slower under LiteRT; heads of 32 and more gained.
+_NARROWEST = 16
 _PICKS = (aten.select.int, aten.slice.Tensor)
 
 
@@ -36,6 +38,8 @@ def split_heads(graph: Graph, node: Node, context: Context) -> Node | None:
         raise Decline("the attention is causal or random")
     if not is_static(shape(operands[0])[-1:]) or dtype(node).itemsize < 4:
         raise Decline("the head size is dynamic, or half precision needs the operator's wider sums")
+    if shape(operands[0])[-1] < _NARROWEST and not context.forces("split-heads"):
+        raise Decline("products as narrow as these heads cost more than their transposes")
     scale = 1 / math.sqrt(shape(operands[0])[-1]) if given["scale"] is None else given["scale"]
     query, key, values = (
         graph.reshape(_heads(graph, x, found, factor), [heads * batch, *shape(x)[2:]])
