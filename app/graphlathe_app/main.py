@@ -15,8 +15,8 @@ from graphlathe_app.auth import RateLimit
 from graphlathe_app.middleware import Frame
 from graphlathe_app.routes import files, health, jobs, metrics
 from graphlathe_app.service import Service
-from graphlathe_app.store import access, broker, sweeper
-from graphlathe_app.store.database import Record
+from graphlathe_app.store import access, broker, fleet, sweeper
+from graphlathe_app.store.database import Record, connect
 from graphlathe_app.waiting import Waiters
 
 DESCRIPTION = """
@@ -59,7 +59,8 @@ def create_app(service: Service, wake_worker: Callable[[], None] | None = None) 
             wake_worker()
 
     app.state.service = service
-    app.state.reader = service.engine.execution_options(isolation_level="AUTOCOMMIT")
+    app.state.reader = connect(service.engine.url, polling=True)
+    app.state.fleet = fleet.Recent()
     app.state.celery = celery
     app.state.announce = announce
     app.state.rate_limit = RateLimit(settings.requests_per_second)
@@ -101,3 +102,4 @@ async def _housekeeping(app: FastAPI) -> AsyncIterator[None]:
     sweeper.repeat(lambda: uploads.drop_abandoned(service.settings), 600, stop)
     yield
     stop.set()
+    app.state.reader.dispose()

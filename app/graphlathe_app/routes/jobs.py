@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, BackgroundTasks, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from sqlalchemy import and_, bindparam
+from sqlalchemy.exc import OperationalError
 from starlette.concurrency import run_in_threadpool
 
 from graphlathe.report import Report
@@ -38,12 +39,18 @@ async def get_job(
     ] = 0,
 ) -> Response:
     def read() -> Job:
+        try:
+            return read_once()
+        except OperationalError:  # After a restart of the database, pooled connections are dead.
+            return read_once()
+
+    def read_once() -> Job:
         with request.app.state.reader.connect() as connection:
             row = connection.execute(_POLL, {**credential, "job": job_id}).first()
             admit(request, row)
             if row.id is None:
                 raise NotFound(jobs.NO_SUCH_JOB)
-            return jobs.describe(connection, [row])[0]
+            return jobs.describe(connection, [row], request.app.state.fleet)[0]
 
     job = await run_in_threadpool(read)
     if wait and not job.finished:

@@ -8,6 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from sqlalchemy import (
+    URL,
     Column,
     ColumnElement,
     Connection,
@@ -30,14 +31,20 @@ from graphlathe_app.store.tables import Timestamp
 Record = Row[*tuple[Any, ...]]
 
 
-def connect(url: str) -> Engine:
-    """An engine for a plain `postgresql://` or `sqlite:///` URL."""
+def connect(url: str | URL, polling: bool = False) -> Engine:
+    """An engine for a plain `postgresql://` or `sqlite:///` URL.
+
+    One for `polling` makes one round trip a read: it opens no transaction and sends no ping first,
+    so its caller must try again if a connection turns out to be dead.
+    """
     address = make_url(url)
     pool: dict[str, Any] = {"pool_size": 10, "max_overflow": 10, "hide_parameters": True}
+    if polling:
+        pool |= {"isolation_level": "AUTOCOMMIT", "pool_reset_on_return": None}
     if address.get_backend_name() != "sqlite":
         return create_engine(
             address.set(drivername="postgresql+psycopg"),
-            pool_pre_ping=True,
+            pool_pre_ping=not polling,
             connect_args={"connect_timeout": 5, "tcp_user_timeout": 15000},
             **pool,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from time import monotonic
 from typing import Any
 
 from sqlalchemy import Connection, Engine, delete, select
@@ -27,6 +28,19 @@ def leave(engine: Engine, worker_id: str) -> None:
 def live(connection: Connection) -> Sequence[Record]:
     query = select(workers).where(in_future(connection, workers.c.expires_at))
     return connection.execute(query.order_by(workers.c.name, workers.c.id)).all()
+
+
+class Recent:
+    """`live`, read at most ten times a second however many jobs are polled."""
+
+    def __init__(self) -> None:
+        self._workers: Sequence[Record] = []
+        self._stale_at = 0.0
+
+    def __call__(self, connection: Connection) -> Sequence[Record]:
+        if monotonic() >= self._stale_at:
+            self._workers, self._stale_at = live(connection), monotonic() + 0.1
+        return self._workers
 
 
 def listing(engine: Engine, project_id: str) -> list[Worker]:

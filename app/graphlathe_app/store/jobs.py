@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -28,9 +28,13 @@ COLUMNS = (
 NO_SUCH_JOB = "This project has no job with that id."
 
 
-def describe(connection: Connection, rows: Sequence[Record]) -> list[Job]:
+def describe(
+    connection: Connection,
+    rows: Sequence[Record],
+    live: Callable[[Connection], Sequence[Record]] = fleet.live,
+) -> list[Job]:
     """Rows of `COLUMNS`, as the API shows them."""
-    workers = fleet.live(connection) if any(row.status == "queued" for row in rows) else []
+    workers = live(connection) if any(row.status == "queued" for row in rows) else []
     return [_describe(row, workers) for row in rows]
 
 
