@@ -1,5 +1,6 @@
 """Runs the API on uvicorn, and makes a new service's first key."""
 
+import gc
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -79,6 +80,8 @@ def run(app: FastAPI, listener: socket.socket, on_stop: Callable[[], None] | Non
             if on_stop:
                 on_stop()
 
+    # Otherwise each full collection walks all that was imported, and stalls a request for it.
+    gc.freeze()
     config = uvicorn.Config(
         app,
         log_config=None,

@@ -254,9 +254,7 @@ class Graph:
         twin = Graph(self.fake_mode, self.sizes)
         copies: dict[Node, Node] = {}
         for node in self.fx.nodes:
-            copies[node] = twin.fx.node_copy(node, copies.__getitem__)
-            if node.op == "placeholder":
-                copies[node].name = node.name
+            copies[node] = copy_node(twin.fx, node, copies)
             if "body" in node.meta:
                 copies[node].meta["body"] = node.meta["body"].copy()
         return twin
@@ -299,6 +297,14 @@ def named_input(graph: fx.Graph, name: str) -> Node:
     node = graph.placeholder(name)
     node.name = name
     return node
+
+
+def copy_node(graph: fx.Graph, node: Node, copies: Mapping[Node, Node]) -> Node:
+    if node.op != "placeholder":
+        return graph.node_copy(node, copies.__getitem__)
+    new = named_input(graph, node.name)
+    new.meta = dict(node.meta)
+    return new
 
 
 def is_erased(node: Node) -> bool:

@@ -154,3 +154,8 @@ def test_kernels_are_shared_and_other_inputs_run_uncompiled(monkeypatch):
         with torch.no_grad():
             torch.testing.assert_close(loaded(x), model(x), rtol=1e-4, atol=1e-5)
         assert len(calls) == len(found)
+
+
+def test_a_group_may_read_an_input_with_the_name_of_a_builtin():
+    model = nn.Sequential(nn.Softmax(-1), nn.Tanh())
+    assert len(split(model, X[0], accelerator="fuser", dry_run=True).report.split.groups) == 1

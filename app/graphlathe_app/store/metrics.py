@@ -170,7 +170,11 @@ def timeseries(project_id: str, asked: SeriesQuery, dialect: str) -> Query:
     origin = literal_column(str(_FIRST_MONDAY), Double)
     start = func.floor((epoch - origin) / step, type_=Double) * step + origin
     key = type_coerce(start, _EpochSeconds).label("start")
-    return _grouped(_matching(project_id, asked, *_aggregates(asked)), asked, key)
+    query = _grouped(_matching(project_id, asked, *_aggregates(asked)), asked, key)
+    # Postgres cannot tell how few the intervals are, and would sort the jobs instead of them.
+    buckets = query.order_by(None).offset(0).subquery()
+    keys = list(buckets.c)[: len(asked.group_by) + 1]
+    return select(buckets).order_by(*(key.nulls_last() for key in keys))
 
 
 def passes(project_id: str, asked: PassesQuery) -> Query:

@@ -21,7 +21,7 @@ from torch.fx import Node
 
 from graphlathe import torch_private as private
 from graphlathe.functional import stored_tensors
-from graphlathe.graph import Decline, Graph
+from graphlathe.graph import Decline, Graph, copy_node
 from graphlathe.nodes import aten, is_pure, is_tensor, operand, shape, value
 from graphlathe.partition.flow import SIZE_QUERIES, Flow, is_number, symbols_in
 from graphlathe.partition.plan import Piece
@@ -41,7 +41,7 @@ def open_flat(program: ExportedProgram, sizes: Mapping[sympy.Symbol, int]) -> Gr
             copies[node] = graph.constant(stored[target].detach(), node.name)
         # What is left of these checks the inputs, which a bundle does before it runs anything.
         elif node.target is not aten._assert_tensor_metadata.default:
-            new = copies[node] = graph.fx.node_copy(node, copies.__getitem__)
+            new = copies[node] = copy_node(graph.fx, node, copies)
             if node.op == "get_attr":
                 new.meta["module"] = getattr(program.graph_module, node.target)
     for node in graph.nodes:
