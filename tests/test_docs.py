@@ -1,0 +1,34 @@
+"""The README's and the library page's examples run, and links between pages lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GRAPHLATHE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    exec(blocks("docs/library.md", "python")[0], {})
+    exec(blocks("README.md", "python")[0], example := {})
+    subprocess.run(["sh", "-e", "-c", blocks("README.md", "sh")[1]], check=True)
+    image = torch.randn(1, 3, 224, 224)
+    for name in ("fast.pt2", "edge.pt2"):
+        result = torch.export.load(name).module()(image)
+        torch.testing.assert_close(result, example["model"](image), rtol=1e-4, atol=1e-4)
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
