@@ -171,3 +171,11 @@ def test_generated_boxes_name_images_that_exist(sample):
     program.example_inputs = program.example_inputs if sample else None
     check = graphlathe.optimize(program, target="edge").report.verification
     assert (check.cases, check.bound) == (3, 1e-4)
+
+
+def test_nans_in_supplied_inputs_are_kept():
+    net, x = Net(lambda s, x: s.c(x).relu(), c=conv()), image()
+    x[0, 0, 0, 0] = torch.nan
+    program = torch.export.export(net, (image(),))
+    result = graphlathe.optimize(program, inputs=[((x,), {})], enable=["conv-kernel"])
+    torch.testing.assert_close(result.module()(x), net(x), equal_nan=True)
