@@ -10,6 +10,7 @@ from sqlalchemy import func, select, update
 
 from graphlathe_app.store import blobs, fleet, sweeper, tables, transitions
 from tests.service.fixtures import new_caller
+from tests.service.processes import until
 from tests.service.programs import sample_report, submit, tiny
 
 RESULT = bytes(range(256)) * 40
@@ -112,6 +113,7 @@ def test_a_job_waits_for_a_worker_that_can_run_it_and_says_so(api, service):
     assert reason(on_gpu) == "No worker is running."
     worker = {"id": "w", "name": "w", "devices": {"cpu": "A CPU"}, "formats": ["pt2"], "threads": 1}
     fleet.check_in(service.engine, worker | {"versions": {}, "sandbox": []}, 60)
+    until(lambda: reason(on_gpu) != "No worker is running.")  # Polls reuse the list for a moment.
     assert reason(on_gpu) == "No live worker has a cuda device."
     assert reason(compiled) == "No live cpu worker can build the aoti format."
     assert take(service) is None
