@@ -164,3 +164,13 @@ def test_a_cache_that_is_written_under_another_name_carries_over(registered):
     program = torch.export.export(Cached(), (torch.ones(4),))
     module = graphlathe.optimize(program, target="edge").module()
     assert [int(module(torch.ones(4))[0]) for _ in range(3)] == [2, 4, 6]
+
+
+def test_gathering_windows_is_not_a_transpose(monkeypatch):
+    def product_if_offered(self, key, versions):
+        return "oneDNN matrix product" if "oneDNN matrix product" in versions else None
+
+    monkeypatch.setattr(tuning.Tuner, "choose", product_if_offered)
+    done = Optimized(nn.Sequential(conv(4, 64)), image())
+    assert done.operators["unfold"] == 2
+    assert done.report.after.transposes == done.report.before.transposes

@@ -201,6 +201,7 @@ def _convolution_as_product(
             x = graph.call(aten.constant_pad_nd.default, x, sides, 0)
         for axis, (size, step) in enumerate(zip(layer.kernel, layer.stride, strict=True), start=1):
             x = graph.call(aten.unfold.default, x, axis, size, step)
+        x.meta["windows"] = True
         x = graph.move_axis(x, count + 1, -1)
         x = graph.reshape(x, [*shape(x)[: count + 1], layer.weight[0].numel()])
     weight = _matrix(layer.weight.permute(order).flatten(1), transposed)

@@ -40,6 +40,9 @@ def census(graph: Graph) -> Census:
     for part in graph.with_bodies():
         problem = _as_a_backend_runs_it(part)
         for value in problem.values.values():
+            # Gathering a convolution's windows is part of its kernel, and stays channels-last.
+            if "windows" in value.node.meta:
+                continue
             found.transposes += [
                 _explain(part, value, uses) for uses in value.conversions().values()
             ]
