@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from graphlathe import __version__
 from graphlathe.errors import InvalidProgram, Unsupported
+from graphlathe.files import MANIFEST
 
-MANIFEST = "manifest.json"
 VERSION = 1
 
 
