@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -12,6 +13,7 @@ import transformers
 from torch import nn
 from torch.export import Dim
 
+from benchmarks.models import export_once
 from benchmarks.zoo import FirstOutput, image, make_realistic
 
 
@@ -272,3 +274,14 @@ ARCHITECTURES: dict[str, dict[str, Callable[[], Example]]] = {
         "pvt, all sizes": dynamic_image(lambda: timm.create_model("pvt_v2_b0"), (0, 2, 3)),
     },
 }
+BUILDERS = {name: build for kind in ARCHITECTURES.values() for name, build in kind.items()}
+
+
+def exported(name: str) -> Path:
+    def program() -> torch.export.ExportedProgram:
+        example = BUILDERS[name]()
+        return torch.export.export(
+            example.model, example.args, example.kwargs, dynamic_shapes=example.dynamic
+        )
+
+    return export_once(name.replace(",", "").replace(" ", "-"), program)

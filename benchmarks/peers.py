@@ -2,6 +2,7 @@
 
     python -m benchmarks.peers [--batch N] [--precision bf16] [--tuning-seconds S] [MODEL ...]
 
+A model may also be one of `benchmarks.sweep`, at its own batch size.
 The peers get the uploaded program. The job has built it for each of them already, so those files
 are used again, called bare: without the input checks that Graphlathe's result pays for. All are
 then timed afresh, so that the luck that helped to pick a winner is not in the ratio.
@@ -23,7 +24,7 @@ import torch
 
 import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
-from benchmarks.models import ZOO, exported
+from benchmarks.models import UNSEEN, ZOO, exported
 from graphlathe.archive.reader import read
 from graphlathe.archive.writer import write
 from graphlathe.measure import interleave, paired
@@ -90,7 +91,9 @@ def peer_calls(result: graphlathe.Result, precision: str) -> Calls:
     times, calls = {}, {}
     for found in candidates:
         if found.graph == "uploaded" and found.runtime in PEERS and found.latency:
-            runtime, name = (aoti, "aoti") if found.runtime == "aoti" else (onnx, "onnx")
+            runtime, name = (
+                (aoti, "aoti") if found.runtime == "aoti" else (onnx, "-".join(onnx.RUNTIMES))
+            )
             details = {"runtime": found.runtime, "precision": found.settings}
             key = (found.runtime, found.settings)
             calls[key] = partial(runtime.start(race / f"uploaded-{name}", details), inputs)
@@ -127,18 +130,28 @@ def same_runtime_gain(report: graphlathe.Report, runtime: str) -> float | None:
     return times["uploaded"] / times["optimized"] if len(times) == 2 else None
 
 
+def source_of(name: str, batch: int) -> Path:
+    if name in ZOO or name in UNSEEN:
+        return exported(name, batch)
+    from benchmarks import architectures  # It imports every model library.
+
+    return architectures.exported(name)
+
+
 def compare(name: str, given: argparse.Namespace, peak: float) -> dict[str, Any]:
-    path = exported(name, batch=given.batch)
+    path = source_of(name, given.batch)
     result = graphlathe.optimize(
         path, format="fastest", precision=given.precision, tuning_seconds=given.tuning_seconds
     )
     report, (args, kwargs) = result.report, read(path).program.example_inputs
     peers = peer_calls(result, given.precision)
-    ours, *theirs = take_turns(
-        [partial(result.module(), *args, **kwargs), *peers.values()], "cpu", given.seconds, least=15
-    )
+    theirs = take_turns(list(peers.values()), "cpu", given.seconds / 2, least=5)
     medians = dict(zip(peers, map(statistics.median, theirs), strict=True))
-    timing = paired(min(theirs, key=statistics.median), ours)
+    finalists = [
+        peers[min(medians, key=medians.__getitem__)],
+        partial(result.module(), *args, **kwargs),
+    ]
+    timing = paired(*take_turns(finalists, "cpu", given.seconds))
     winner = next(found for found in report.candidates if found.delivered)
     row: dict[str, Any] = {"Model": name}
     for runtime, short in PEERS.items():

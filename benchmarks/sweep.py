@@ -11,19 +11,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import graphlathe
-from benchmarks.architectures import ARCHITECTURES
+from benchmarks.architectures import ARCHITECTURES, exported
 from benchmarks.common import print_columns, print_header, print_row
-from benchmarks.models import export_once
-
-
-def export(name: str, build) -> Path:
-    def program() -> torch.export.ExportedProgram:
-        example = build()
-        return torch.export.export(
-            example.model, example.args, example.kwargs, dynamic_shapes=example.dynamic
-        )
-
-    return export_once(name.replace(",", "").replace(" ", "-"), program)
 
 
 def faults(source: Path, result: graphlathe.Result) -> list[str]:
@@ -46,11 +35,11 @@ def main() -> None:
     print_columns(["Kind", "Model", "cpu speed-up", "edge transposes", "Largest error", "Faults"])
     failed = False
     for kind, builders in ARCHITECTURES.items():
-        for name, build in builders.items():
+        for name in builders:
             if names and name not in names:
                 continue
             try:
-                source = export(name, build)
+                source = exported(name)
                 cpu, edge = (graphlathe.optimize(source, target=t) for t in ("cpu", "edge"))
                 found = sorted({*faults(source, cpu), *faults(source, edge)})
                 error = max(result.report.verification.max_error for result in (cpu, edge))

@@ -63,6 +63,9 @@ class Input(_Part):
         default=[], description="The axes, from the largest stride to the smallest."
     )
     value: Any = Field(default=None, description="A constant's value, or a number's expression.")
+    refuses_nan: bool = Field(
+        default=False, description="The runtime would treat a NaN in it unlike the original."
+    )
 
 
 class Symbol(_Part):

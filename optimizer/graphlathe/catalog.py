@@ -28,6 +28,7 @@ RULES: dict[str, dict[str, str]] = {
         "merge-linear": "Merge consecutive linear maps where that is cheaper.",
         "cheaper-side": "Move a 1x1 convolution or linear across resizing, pooling or a cat.",
         "early-slices": "Slice before computing, so nothing is computed only to be dropped.",
+        "few-queries": "Apply attention's key and value layers to the few queries instead.",
         "permute-weights": "Absorb a reordering of features into the weights that read them.",
     },
     "channel-shuffle": {
@@ -40,10 +41,12 @@ RULES: dict[str, dict[str, str]] = {
         "rank-four": "Run 1D convolutions and group norms as 2D ones, which can be channels-last.",
         "conv-shuffle": "Space-to-depth for strided convolutions on few channels (timed).",
         "subpixel-conv": "Convolve at low resolution, then pixel shuffle (timed).",
-        "winograd": "3x3 convolutions with fewer multiplications (timed).",
+        "winograd": "Stride-1 convolutions with fewer multiplications (timed).",
     },
     "onnx": {
-        "norm-rows": "Layer norm on rows, which OpenVINO keeps as one kernel (timed).",
+        "norm-rows": "Layer norm and linear layers on rows, where OpenVINO is faster (timed).",
+        "plain-attention": "Attention in the form that OpenVINO fuses whole (timed).",
+        "stay-channels-last": "Keep an image made from rows in OpenVINO's layout (timed).",
         "norm-by-channel": "Group norm from channel means, with no change of layout (timed).",
         "planar-resize": "Enlarge an output after it has left the runtime's layout (timed).",
     },
@@ -62,6 +65,7 @@ RULES: dict[str, dict[str, str]] = {
     "kernels": {
         "conv-kernel": "Pick a convolution's kernel, with its activation and residual (timed).",
         "linear-kernel": "Pick a linear layer's kernel and weight order, likewise (timed).",
+        "fused-relu": "Only if enabled: fuse ReLU, ReLU6 and hard sigmoid, which then hide NaN.",
     },
     "memory": {
         "in-place": "Write elementwise results over inputs that nothing else reads.",

@@ -119,7 +119,9 @@ def _trace(
         if to.sizes == source.sizes and _reorders(to.sizes, to.strides, source.strides):
             copies.count += 1
             copies.bytes += math.prod(to.sizes) * to.dtype.itemsize
-    stepper.results(leaves)
+    # Beside operators that take a millisecond each, the profiler's own cost is lost.
+    if sum(stepper.seconds.values()) < 1e-3 * len(stepper.seconds):
+        stepper.results(leaves)
     times: dict[str, float] = defaultdict(float)
     for node, seconds in stepper.seconds.items():
         times[module_path(node)] += 1e3 * seconds

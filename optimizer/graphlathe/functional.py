@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,8 @@ from torch.fx import Node
 
 from graphlathe import torch_private as private
 from graphlathe.errors import InvalidProgram
+from graphlathe.graph import editable
+from graphlathe.measure import collector_paused
 from graphlathe.nodes import is_tensor, operand, value, viewed
 from graphlathe.pins import memory_order, pin
 
@@ -23,7 +24,8 @@ def stored_tensors(program: ExportedProgram) -> dict[str, Any]:
 
 def functionalize(upload: ExportedProgram) -> ExportedProgram:
     try:
-        return private.functionalize(_with_plain_state(upload))
+        with collector_paused():
+            return private.functionalize(_with_plain_state(upload))
     except Exception as error:
         raise InvalidProgram(f"torch cannot trace this program again: {error}") from error
 
@@ -69,7 +71,7 @@ def _with_plain_state(upload: ExportedProgram) -> ExportedProgram:
     ]
     if not awkward:
         return upload
-    module = torch.fx.GraphModule(upload.graph_module, deepcopy(upload.graph))
+    module = editable(upload.graph_module)
     inputs, kept = module.graph.find_nodes(op="placeholder"), dict(enumerate(specs))
     for first, *others in awkward:
         if specs[first].kind == InputKind.CONSTANT_TENSOR:
@@ -78,8 +80,6 @@ def _with_plain_state(upload: ExportedProgram) -> ExportedProgram:
             inputs[place].replace_all_uses_with(inputs[first])
             module.graph.erase_node(inputs[place])
             del kept[place]
-    for place in kept:
-        inputs[place].name = specs[place].arg.name
     targets = {spec.target for spec in kept.values()}
     state, constants = (
         {name: held for name, held in tensors.items() if name in targets}

@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import reduce
 from typing import Any
 
@@ -305,6 +306,15 @@ def copy_node(graph: fx.Graph, node: Node, copies: Mapping[Node, Node]) -> Node:
     new = named_input(graph, node.name)
     new.meta = dict(node.meta)
     return new
+
+
+def editable(source: fx.GraphModule) -> fx.GraphModule:
+    """A copy whose inputs keep their names."""
+    module = fx.GraphModule(source, deepcopy(source.graph))
+    for old, new in zip(source.graph.nodes, module.graph.nodes, strict=True):
+        if old.op == "placeholder":
+            new.name = old.name
+    return module
 
 
 def is_erased(node: Node) -> bool:

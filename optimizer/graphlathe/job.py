@@ -1,5 +1,6 @@
 """What the engine hands to a format's `build`, and what it gets back."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -52,7 +53,9 @@ class Job:
     def time(self, run: Callable[..., Any], changes: Sequence[InterfaceChange] = ()) -> Timing:
         """`run` against the upload."""
         calls = [self.bind(self.checker.upload_module()), self.bind(run, changes)]
-        return paired(*interleave(calls, self.device))
+        # The check has warmed both up. An edge result's time here decides nothing.
+        seconds, least, warmup = (0.2, 3, 0) if self.target == "edge" else (1.5, 7, 1)
+        return paired(*interleave(calls, self.device, seconds, (least, 200), warmup))
 
 
 @dataclass
@@ -69,6 +72,7 @@ class Optimized:
     verification: Verification
     interface: list[InterfaceChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    guesses: Counter[tuple[str, bool]] = field(default_factory=Counter)
 
 
 @dataclass

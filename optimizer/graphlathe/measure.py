@@ -43,8 +43,8 @@ def interleave(
     clock = _cuda_seconds if device == "cuda" else _cpu_seconds
     samples: list[list[float]] = [[] for _ in calls]
     with torch.no_grad(), collector_paused():
-        quickest = [min(clock(call, 1) for _ in range(warmup)) for call in calls]
-        repeats = 1 if before_each else math.ceil(_SHORTEST_SAMPLE / max(min(quickest), 1e-6))
+        quickest = min((clock(call, 1) for call in calls for _ in range(warmup)), default=1)
+        repeats = 1 if before_each else math.ceil(_SHORTEST_SAMPLE / max(quickest, 1e-6))
         deadline = time.perf_counter() + seconds
         for turn in range(rounds[1]):
             if turn >= rounds[0] and time.perf_counter() > deadline:

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -23,6 +24,8 @@ from graphlathe.program import Keep, Program
 from graphlathe.report import InterfaceChange, PassReport, Verification
 from graphlathe.rewrite import Context, Runtime
 from graphlathe.running import fresh_module
+from graphlathe.runtimes.regions import OnOpenVINO
+from graphlathe.tuning import Bench
 
 log = logging.getLogger("graphlathe")
 
@@ -43,23 +46,26 @@ def optimize_graph(
     """Our graph for `runtime`; plain ATen unless that is "torch".
 
     `options` stand in for the job's. Nodes of `job.functional` that `keep` names stay exactly as
-    they are. Rewrites that do not always pay are timed for "torch" unless `timed` is off, and
-    otherwise follow the cost model.
+    they are. Rewrites that do not always pay are timed where the runtime allows it and `timed` is
+    on, and otherwise follow the cost model.
     """
     options = options or job.options
     left_out: dict[str, str] = {}
 
+    guesses: Counter[tuple[str, bool]] = Counter()
+
     def build(stepwise: bool) -> tuple[Program, list[PassReport]]:
-        context = Context(options, job.target, runtime, finish=finish_region)
-        context.tuner = job.tuner if timed and context.eager else None
+        guesses.clear()
+        context = Context(options, job.target, runtime, finish=finish_region, guesses=guesses)
+        context.bench = OnOpenVINO if context.on_openvino else Bench
         # Each collection would walk every node, which makes large graphs quadratic.
         with collector_paused():
-            return _run_passes(job, context, keep, left_out, stepwise)
+            return _run_passes(job, context, keep, left_out, stepwise, timed)
 
     while True:
         try:
             try:
-                return _prove(job, *build(stepwise=False))
+                return replace(_prove(job, *build(stepwise=False)), guesses=guesses)
             except VerificationFailed as failure:
                 log.warning("the check failed (%s); looking for the pass at fault", failure)
                 build(stepwise=True)
@@ -80,7 +86,12 @@ def unchanged(job: Job, why: str) -> Optimized:
 
 
 def _run_passes(
-    job: Job, context: Context, keep: Keep | None, left_out: dict[str, str], stepwise: bool
+    job: Job,
+    context: Context,
+    keep: Keep | None,
+    left_out: dict[str, str],
+    stepwise: bool,
+    timed: bool,
 ) -> tuple[Program, list[PassReport]]:
     program = Program.open(job.functional, job.sizes, keep)
     context.interface = program.interface
@@ -99,6 +110,8 @@ def _run_passes(
             if step.required:
                 raise VerificationFailed(f"the {step.name} pass failed: {report.rolled_back}")
             continue
+        can_time = context.eager or (context.on_openvino and step.local)
+        context.tuner = job.tuner if timed and can_time else None
         start = time.perf_counter()
         try:
             for graph in [program.graph] if step.required else list(program.graph.with_bodies()):

@@ -14,7 +14,7 @@ from graphlathe.passes.interface import change_interface
 from graphlathe.passes.kernels import select_kernels
 from graphlathe.passes.layout import layout
 from graphlathe.passes.memory import refuse_gradients, reuse_memory
-from graphlathe.passes.onnx import for_onnx
+from graphlathe.passes.openvino import for_openvino
 from graphlathe.passes.precision import lower_precision
 from graphlathe.passes.siblings import merge_siblings
 from graphlathe.passes.simplify import simplify
@@ -31,6 +31,8 @@ class Pass:
     required: bool = False
     # It decides how fast earlier passes' regions run, so those are timed after it.
     lowers: bool = False
+    # Its rewrites cost the same alone as in a compiled graph, so they can be timed for one.
+    local: bool = False
 
 
 def _changes_interface(context: Context) -> bool:
@@ -48,9 +50,9 @@ PIPELINE = [
     Pass("algebra", algebra),
     Pass("channel-shuffle", fold_channel_shuffles),
     Pass("siblings", merge_siblings),
-    Pass("convolutions", convolutions),
+    Pass("convolutions", convolutions, local=True),
     Pass("edge", for_converters, lambda c: c.target == "edge"),
-    Pass("onnx", for_onnx, lambda c: c.runtime == "onnx" and c.options.format != "split"),
+    Pass("onnx", for_openvino, lambda c: c.on_openvino),
     Pass("settle", simplify),
     Pass("precision", lower_precision, lambda c: c.options.precision != "original", required=True),
     Pass("cuda", cuda_rules, lambda c: c.target == "cuda"),
@@ -64,7 +66,8 @@ PIPELINE = [
 
 def finish_region(region: Graph, context: Context) -> None:
     """Lower a region as the passes after the running one would, by their cost models."""
-    untimed = Context(context.options.model_copy(update={"enable": []}), context.target)
+    options = context.options.model_copy(update={"enable": []})
+    untimed = Context(options, context.target, context.runtime)
     names = [step.name for step in PIPELINE]
     for step in PIPELINE[names.index(context.report.name) + 1 :]:
         if step.lowers and untimed.allows(step.name) and step.applies(untimed):

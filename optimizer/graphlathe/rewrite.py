@@ -5,7 +5,7 @@ None if the pattern is not there, raises `Decline` if it is but must stay, and o
 the replacement. A rewrite that does not always pay returns a `Trial` instead.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,9 +18,9 @@ from graphlathe.nodes import channels_last, is_spatial, is_tensor, module_path, 
 from graphlathe.options import Options, Target
 from graphlathe.pins import pin_outputs
 from graphlathe.report import Event, InterfaceChange, PassReport, Verification
-from graphlathe.tuning import Tuner, fingerprint
+from graphlathe.tuning import Bench, Tuner, fingerprint
 
-Runtime = Literal["torch", "aoti", "onnx"]
+Runtime = Literal["torch", "aoti", "onnxruntime", "openvino"]
 Replacement = Node | dict[Node, Node]
 _MOST_SWEEPS = 12
 _UNCHANGED = "unchanged"
@@ -34,18 +34,25 @@ class Context:
     target: Target
     runtime: Runtime = "torch"
     tuner: Tuner | None = None
+    bench: type[Bench] = Bench
     # Makes a region of an earlier pass what it would be in the result, for timing.
     finish: Callable[[Graph, "Context"], None] | None = None
     # Checks a variant of the top-level graph against the upload.
     check: Callable[[Graph], Verification] | None = None
     report: PassReport = field(default_factory=lambda: PassReport(name=""))
     interface: list[InterfaceChange] = field(default_factory=list)
-    _refused: set[tuple[str, Node]] = field(default_factory=set)
+    # How often each rule was taken, or left, on the cost model's word alone.
+    guesses: Counter[tuple[str, bool]] = field(default_factory=Counter)
+    refused: set[tuple[str, Node]] = field(default_factory=set)
 
     @property
     def eager(self) -> bool:
         """Whether PyTorch runs the result operator by operator, on the device at hand."""
         return self.runtime == "torch" and self.target != "edge"
+
+    @property
+    def on_openvino(self) -> bool:
+        return self.runtime == "openvino" and self.target == "cpu"
 
     def allows(self, rule: str) -> bool:
         return rule not in self.options.disable
@@ -57,8 +64,8 @@ class Context:
         self.report.rewrites.append(Event(rule=rule, module=module_path(node), detail=detail))
 
     def refuse(self, rule: str, node: Node, reason: str) -> None:
-        if (rule, node) not in self._refused:
-            self._refused.add((rule, node))
+        if (rule, node) not in self.refused:
+            self.refused.add((rule, node))
             self.report.refusals.append(Event(rule=rule, module=module_path(node), detail=reason))
 
 
@@ -173,7 +180,10 @@ def _decide(graph: Graph, node: Node, rule: Rule, trial: Trial, context: Context
         names = [*([] if forced else [_UNCHANGED]), *trial.versions]
         names.sort(key=lambda name: name != trial.expected)
         key = f"{rule.name} {context.options.portable} {images}: {fingerprint(graph, inside)}"
-        chosen = context.tuner.choose(key, {name: partial(region, name) for name in names})
+        versions = {name: partial(region, name) for name in names}
+        chosen = context.tuner.choose(key, versions, context.bench)
+    if not chosen and not forced and (rule.name, node) not in context.refused:
+        context.guesses[rule.name, bool(trial.expected)] += 1
     if chosen == _UNCHANGED:
         raise Decline("timing shows no gain")
     if chosen := chosen or trial.expected or (forced and next(iter(trial.versions))) or None:

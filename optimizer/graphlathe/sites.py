@@ -33,3 +33,7 @@ def is_site(node: Node) -> bool:
     return name in _STEPS or name.lstrip("_").startswith(
         ("quantize", "fake_quant", "choose_qparams")
     )
+
+
+def samples_at_coordinates(node: Node) -> bool:
+    return any(word in operator_name(node) for word in ("grid_sampler", "roi_", "deform_conv"))

@@ -30,13 +30,34 @@ def hardware(device: str) -> str:
     return torch.cuda.get_device_name() if device == "cuda" else cpu_name()
 
 
+class Bench:
+    """Runs regions as they would run within a model. This one does so in eager PyTorch."""
+
+    def __init__(self, crowd: torch.Tensor) -> None:
+        self.crowd = crowd
+
+    def prepare(self, region: Graph) -> partial[Any]:
+        module, inputs = runnable(region)
+        return partial(module.forward, *inputs)
+
+    def disturb(self, call: partial[Any]) -> None:
+        """Do to the caches what the rest of a model would do before `call`."""
+        self.crowd.sum()
+        for given in call.args:
+            if isinstance(given, torch.Tensor):
+                given.mul_(True)  # inputs were written just before
+
+
 class Tuner:
     def __init__(self, device: str, seconds: float, footprint: int = 0):
         """`footprint` is the size of the program's weights, in bytes."""
         self.device = device
         # In a model, the other layers push a layer's weights and code out of the caches between
         # its calls. Timed alone with all that still cached, a region would seem to read for free.
-        self._crowd = torch.ones(min(_LEAST_CROWD + footprint, _MOST_CROWD) // 4, device=device)
+        self._crowd = torch.ones(
+            min(_LEAST_CROWD + footprint, _MOST_CROWD) // 4096, 1024, device=device
+        )
+        self._benches: dict[type[Bench], Bench] = {}
         self.seconds_left = seconds
         self.skipped = 0
         home = os.environ.get("GRAPHLATHE_CACHE_DIR") or Path.home() / ".cache" / "graphlathe"
@@ -44,9 +65,13 @@ class Tuner:
         self._machine = (hardware(device), torch.get_num_threads(), torch.__version__, __version__)
         self._chosen: dict[str, str] = {}
 
-    def choose(self, key: str, versions: Mapping[str, Callable[[], Graph]]) -> str | None:
+    def choose(
+        self, key: str, versions: Mapping[str, Callable[[], Graph]], bench: type[Bench] = Bench
+    ) -> str | None:
         """The fastest version's name; the first wins ties. None once the budget is spent."""
-        digest = hashlib.sha256(repr((self._machine, key, *versions)).encode()).hexdigest()
+        digest = hashlib.sha256(
+            repr((self._machine, bench.__name__, key, *versions)).encode()
+        ).hexdigest()
         path = self._folder / digest
         if digest not in self._chosen and os.access(path, os.R_OK):
             self._chosen[digest] = path.read_text(errors="replace")
@@ -56,7 +81,8 @@ class Tuner:
             self.skipped += 1
             return None
         start = time.perf_counter()
-        winner = self._chosen[digest] = self._race(key, versions)
+        ready = self._benches.setdefault(bench, bench(self._crowd))
+        winner = self._chosen[digest] = self._race(key, versions, ready)
         self.seconds_left -= time.perf_counter() - start
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -66,11 +92,12 @@ class Tuner:
             log.debug("the tuning cache cannot be written: %s", error)
         return winner
 
-    def _race(self, key: str, versions: Mapping[str, Callable[[], Graph]]) -> str:
+    def _race(self, key: str, versions: Mapping[str, Callable[[], Graph]], bench: Bench) -> str:
         calls = {}
         for name, build in versions.items():
-            call = runnable(build())
+            region = build()
             try:
+                call = bench.prepare(region)
                 call()
             except (RuntimeError, IndexError) as error:
                 log.debug("%s does not run here: %s", name, error)
@@ -79,14 +106,9 @@ class Tuner:
         if len(calls) < 2:
             return next(iter(calls or versions))
         runs = list(calls.values())
-
-        def as_in_a_model(index: int) -> None:
-            self._crowd.sum()
-            for given in runs[index].args:
-                if isinstance(given, torch.Tensor):
-                    given.mul_(True)  # inputs were written just before
-
-        samples = interleave(runs, self.device, 0.06, (5, 21), warmup=1, before_each=as_in_a_model)
+        samples = interleave(
+            runs, self.device, 0.06, (5, 21), 1, lambda at: bench.disturb(runs[at])
+        )
         ratios = {
             name: statistics.median(new / old for new, old in zip(own, samples[0], strict=True))
             for name, own in zip(calls, samples, strict=True)
@@ -113,14 +135,14 @@ def fingerprint(graph: Graph, nodes: Iterable[Node]) -> str:
     )
 
 
-def runnable(graph: Graph) -> partial[object]:
-    """The graph on made-up inputs of the tuned sizes, each in the memory order noted on it."""
+def runnable(graph: Graph) -> tuple[fx.GraphModule, list[Any]]:
+    """The graph, and made-up inputs of the tuned sizes, each in the memory order noted on it."""
     weights = {}
     for node in graph.fx.find_nodes(op="get_attr"):
         node.target = node.name
         weights[node.name] = node.meta["constant"]
     inputs = [_made_up(graph, node) for node in graph.inputs]
-    return partial(fx.GraphModule(weights, graph.fx).forward, *inputs)
+    return fx.GraphModule(weights, graph.fx), inputs
 
 
 def _made_up(graph: Graph, node: Node) -> Any:

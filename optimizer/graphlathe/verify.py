@@ -4,7 +4,6 @@ import logging
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,40 +12,32 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from graphlathe import interface
+from graphlathe.compare import (
+    BOUNDS,
+    Outcome,
+    OutOfBounds,
+    compare_form,
+    is_float,
+    is_real,
+    moving_strides,
+    relative_error,
+)
 from graphlathe.errors import VerificationFailed
 from graphlathe.functional import state_names
 from graphlathe.interface import Call, flatten_call, input_names
 from graphlathe.nodes import all_nodes, is_random, tensors_in
 from graphlathe.report import InterfaceChange, Verification
 from graphlathe.running import Stepper, fresh_module, own_copy
-from graphlathe.sites import is_site
+from graphlathe.sites import is_site, samples_at_coordinates
 from graphlathe.torch_private import pytree
 
 log = logging.getLogger("graphlathe")
 Factory = Callable[[], Callable[..., Any]]
 
-# The allowed error, as a share of an output's largest magnitude.
-BOUNDS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 BUDGETS = {"tf32": 5e-3, "fp16": 5e-3, "bf16": 4e-2}
 _OWN_ERROR_FACTOR = 4
 # Past this, agreement would prove nothing.
 _WIDEST_BOUND = 0.25
-
-
-class OutOfBounds(VerificationFailed):
-    """Values differ by more than is allowed; everything else holds."""
-
-
-@dataclass
-class Outcome:
-    """All that a caller can see of one call."""
-
-    structure: Any
-    # Outputs, then inputs and buffers as the call left them.
-    values: dict[str, Any]
-    strides: dict[str, list[int]]
-    # For each tensor, the first of `values` whose memory it shares.
-    aliases: dict[str, str]
 
 
 class Checker:
@@ -82,7 +73,7 @@ class Checker:
         outcomes = [outcome.values for outcome in self._expected]
         return not any(
             all(
-                _is_float(seen[name]) and seen[name].numel() and seen[name].isnan().all()
+                is_float(seen[name]) and seen[name].numel() and seen[name].isnan().all()
                 for seen in outcomes
             )
             for name in outcomes[0]
@@ -106,7 +97,7 @@ class Checker:
                 actual = self._observe(run, call, index, changes)
             except Exception as error:
                 raise VerificationFailed(f"the result fails to run: {_brief(error)}") from error
-            _compare_form(expected, actual, {change.tensor for change in changes})
+            compare_form(expected, actual, {change.tensor for change in changes})
             try:
                 errors += self._compare(expected.values, actual.values)
             except OutOfBounds:
@@ -125,6 +116,35 @@ class Checker:
             }
         )
 
+    def mistreats_nan(self, factory: Factory, changes: Sequence[InterfaceChange]) -> list[int]:
+        """The flat inputs in which a NaN gives other outputs than it does in the upload.
+
+        Compiled kernels often turn NaN into a number. Inputs that were checked with one are fine.
+        """
+        seen = zip(*(flatten_call(self._upload, call)[0] for call in self.calls), strict=True)
+        suspects = [
+            index
+            for index, values in enumerate(seen)
+            if all(is_real(x) and x.numel() and x.max() < torch.inf for x in values)
+        ]
+        # Where a NaN could become an index, trying one might crash the runtime.
+        if any(is_site(node) or samples_at_coordinates(node) for node in self._nodes):
+            return suspects
+        return [index for index in suspects if not self._agrees_on_nan(factory, changes, index)]
+
+    def _agrees_on_nan(
+        self, factory: Factory, changes: Sequence[InterfaceChange], index: int
+    ) -> bool:
+        call = own_copy(self.calls[0])
+        leaf = flatten_call(self._upload, call)[0][index]
+        leaf[tuple(size // 2 for size in leaf.shape)] = torch.nan
+        try:
+            expected = self._observe(self.upload_module(), call, 0, ())
+            self._compare(expected.values, self._observe(factory(), call, 0, changes).values)
+        except (RuntimeError, VerificationFailed):
+            return False
+        return True
+
     def _observe(
         self, run: Callable[..., Any], call: Call, seed: int, changes: Sequence[InterfaceChange]
     ) -> Outcome:
@@ -133,7 +153,7 @@ class Checker:
             leaves, structure = pytree.tree_flatten(run(*args, **kwargs))
         leaves = interface.restore_outputs(changes, leaves)
         values = {f"output{index}": leaf for index, leaf in enumerate(leaves)}
-        strides = {name: _strides(leaf) for name, leaf in values.items()}
+        strides = {name: moving_strides(leaf) for name, leaf in values.items()}
         changed = {change.tensor for change in changes}
         inputs = zip(
             input_names(self._functional), flatten_call(self._upload, given)[0], strict=True
@@ -156,7 +176,7 @@ class Checker:
     ) -> list[tuple[float, float]]:
         found = []
         for name in filter(expected.__contains__, actual):
-            error = _error(name, expected[name], actual[name])
+            error = relative_error(name, expected[name], actual[name])
             bound = self._stated_bound(expected[name])
             if error > bound and self.bound is None:
                 own = max(errors.get(name, 0) for errors in self._own_errors)
@@ -191,8 +211,8 @@ class Checker:
         try:
             own, forced = self._step(index, self._functional)
             exact, _ = self._step(index, self._functional, forced, self._float_types)
-            floats = {name: got for name, got in own.items() if _is_float(got)}
-            return {n: _error(n, got, exact[n].to(got.dtype)) for n, got in floats.items()}
+            floats = {name: got for name, got in own.items() if is_float(got)}
+            return {n: relative_error(n, got, exact[n].to(got.dtype)) for n, got in floats.items()}
         except (RuntimeError, VerificationFailed) as error:
             log.info("the upload does not run in float64: %s", _brief(error))
             return {}
@@ -230,75 +250,10 @@ class Checker:
         return [kind for kind in BOUNDS if kind in types or kind == torch.float32]
 
     def _stated_bound(self, expected: Any) -> float:
-        if not _is_float(expected):
+        if not is_float(expected):
             return 0
         default = BOUNDS.get(expected.real.dtype, BOUNDS[torch.bfloat16])
         return default if self.bound is None else self.bound
-
-
-def _compare_form(expected: Outcome, actual: Outcome, changed: set[str]) -> None:
-    if expected.structure != actual.structure:
-        raise VerificationFailed("the result's outputs have another structure")
-    for name, got in actual.values.items():
-        wanted = expected.values[name]
-        if isinstance(wanted, torch.Tensor) != isinstance(got, torch.Tensor):
-            raise VerificationFailed(f"{name} is a {type(got).__name__}")
-        if name in changed or not isinstance(got, torch.Tensor):
-            continue
-        if (wanted.dtype, wanted.device) != (got.dtype, got.device):
-            raise VerificationFailed(f"{name} is {got.dtype} on {got.device}")
-        # Where shapes depend on the data, a difference is one of values.
-        if wanted.shape != got.shape:
-            continue
-        if expected.strides.get(name) != actual.strides.get(name):
-            raise VerificationFailed(f"{name} has strides {got.stride()}, not {wanted.stride()}")
-        if expected.aliases.get(name) != actual.aliases.get(name):
-            raise VerificationFailed(f"{name} does not share memory as it does in the upload")
-
-
-def _error(name: str, expected: Any, actual: Any) -> float:
-    """The largest difference, as a share of the largest ordinary magnitude."""
-    if not isinstance(expected, torch.Tensor):
-        if expected != actual and expected == expected:
-            raise OutOfBounds(f"{name} is {actual!r}, not {expected!r}")
-        return 0
-    if expected.shape != actual.shape:
-        raise OutOfBounds(f"{name} has shape {list(actual.shape)}, not {list(expected.shape)}")
-    if torch.equal(expected, actual):
-        return 0
-    if not _is_float(expected):
-        raise OutOfBounds(f"{name} differs in {int((expected != actual).sum())} places")
-    if expected.is_complex():
-        expected, actual = (torch.view_as_real(side.resolve_conj()) for side in (expected, actual))
-    # Masks write huge values, which would make any other error look small.
-    sentinel = min(1e9, torch.finfo(expected.dtype).max / 2)
-    closeness = BOUNDS.get(expected.dtype, 0)
-    if expected.itemsize < 4:
-        expected, actual = expected.float(), actual.float()
-    ordinary = expected.abs() < sentinel
-    for usual in (-1e4, 1e4):
-        ordinary &= expected != usual
-    if not ordinary.all():
-        special = expected[~ordinary], actual[~ordinary]
-        expected, actual = expected[ordinary], actual[ordinary]
-        if not torch.allclose(special[1], special[0], rtol=closeness, atol=0, equal_nan=True):
-            raise OutOfBounds(f"{name} differs in its NaNs, infinities or masked places")
-    if not actual.isfinite().all():
-        raise OutOfBounds(f"{name} has NaNs or infinities that the upload has not")
-    if not expected.numel():
-        return 0
-    return float((expected - actual).abs().max()) / (float(expected.abs().max()) or 1)
-
-
-def _is_float(given: Any) -> bool:
-    return isinstance(given, torch.Tensor) and (given.is_floating_point() or given.is_complex())
-
-
-def _strides(given: Any) -> list[int]:
-    """Strides that move nowhere mean nothing."""
-    if not isinstance(given, torch.Tensor) or not given.numel():
-        return []
-    return [stride for size, stride in zip(given.shape, given.stride(), strict=True) if size > 1]
 
 
 def _sizes(call: Call) -> str:

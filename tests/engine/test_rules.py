@@ -89,11 +89,26 @@ def first_token(s, x):
     return (x + s.out(F.gelu(s.norm(x))))[:, 0] * 2
 
 
+def class_token(s, x):
+    return (
+        F.scaled_dot_product_attention(*s.f(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4))[
+            :, :, 0
+        ]
+        * 2
+    )
+
+
+def cross_attention(s, x, y, mask=None):
+    return F.scaled_dot_product_attention(heads(s.q(x)), heads(s.k(y)), heads(s.v(y)), mask)
+
+
+MANY_TOKENS, QUERIES = [(2, 20, 16)], [(2, 2, 16), (2, 20, 16)]
 IMAGE, TOKENS, QKV = [(2, 4, 6, 6)], [(2, 6, 6)], [(2, 2, 5, 5)] * 3
 EDGE, DYNAMIC = {"target": "edge"}, {"dynamic": [{0: Dim("batch"), 2: Dim.AUTO}]}
 SDPA = "scaled_dot_product_attention"
 linear, norm2d = nn.Linear, nn.BatchNorm2d
 projections = {name: linear(6, 6) for name in "qkv"}
+wide = {name: linear(16, 16) for name in "qkv"}
 
 # fmt: off
 fires("dead-code", "unread", lambda s, x: [x.sin() + s.w, x.cos()][1], TOKENS, {"sin": 0}, w=rand(6))
@@ -176,6 +191,11 @@ fires("early-slices", "one token", first_token, TOKENS, {}, {"dynamic": [{1: Dim
 fires("early-slices", "features", lambda s, x: s.c(x).relu()[..., 1:3].sin(), TOKENS, {"slice": 0}, c=linear(6, 6))
 declines("early-slices", "normalized axis", lambda s, x: x.softmax(1)[:, 0].sin(), TOKENS)
 declines("early-slices", "causal", lambda s, *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)[:, :, -1].sin(), QKV)
+fires("few-queries", "class token", class_token, MANY_TOKENS, {"linear": 1}, {"dynamic": [{0: Dim.AUTO, 1: Dim.AUTO}]}, f=linear(16, 48))
+fires("few-queries", "hidden row", lambda s, x, y: cross_attention(s, x, y, y[:, None, None, :, 0] > s.t), QUERIES, {"linear": 1}, **wide, t=torch.tensor([0.0, 9.0]).view(2, 1, 1, 1))
+fires("few-queries", "position bias", lambda s, x, y: cross_attention(s, x, y, s.m), QUERIES, {"linear": 1}, **wide, m=rand(2, 2, 20))
+declines("few-queries", "many", lambda s, y: cross_attention(s, y, y), MANY_TOKENS, **wide)
+declines("few-queries", "cached keys", lambda s, x, y: (cross_attention(s, x, y), s.k(y)), QUERIES, "another reader", **wide)
 fires("permute-weights", "flatten", lambda s, x: s.f(s.c(x).relu().flatten(1)), IMAGE, {}, EDGE, c=conv(), f=linear(144, 3))
 fires("permute-weights", "unflatten", lambda s, x: s.c(s.f(x).view(-1, 4, 3, 3).relu()), [(2, 5)], {}, EDGE, c=conv(), f=linear(5, 36))
 declines("permute-weights", "batch moves", lambda s, x: s.f(x.transpose(0, 1).flatten(1)), TOKENS, f=linear(12, 3))
@@ -200,9 +220,15 @@ fires("subpixel-conv", "by three", lambda s, x: s.c(upsampled(x, "nearest", 3)),
 fires("subpixel-conv", "transposed", lambda s, x: s.c(x), IMAGE, {}, c=nn.ConvTranspose2d(4, 3, (3, 4), (2, 3), 1, (1, 0)))
 declines("subpixel-conv", "fraction", lambda s, x: s.c(upsampled(x, "nearest", 1.5)), IMAGE, "whole number", c=conv())
 declines("subpixel-conv", "bilinear", lambda s, x: s.c(upsampled(x)), IMAGE, c=conv())
-fires("winograd", "padded", lambda s, x: s.c(x).relu(), [(2, 3, 9, 7)], {"convolution": 0}, {"dynamic": [{0: Dim.AUTO}]}, c=conv(3, 5))
-fires("winograd", "wide", lambda s, x: s.c(x), [(1, 64, 10, 10)], {"convolution": 0}, c=conv(64, 64, padding=(0, 2)))
-declines("winograd", "dilated", lambda s, x: s.c(x), IMAGE, c=conv(dilation=2))
+fires("winograd", "cropped", lambda s, x: s.c(x).relu(), [(2, 3, 9, 11)], {"matmul": 2}, DYNAMIC, c=conv(3, 5))
+fires("winograd", "whole tiles", lambda s, x: s.c(x), [(1, 64, 10, 14)], {"matmul": 2}, c=conv(64, 64, padding=(0, 2), bias=False))
+fires("winograd", "wide rows", lambda s, x: s.c(x).tanh(), [(2, 4, 3, 67)], {"index_select": 1}, c=conv(dilation=2, padding=3))
+fires("winograd", "dilated groups", lambda s, x: s.c(x), [(2, 4, 9, 13)], {"matmul": 2}, c=conv(dilation=(2, 3), groups=2))
+fires("winograd", "strided height", lambda s, x: s.c(x), IMAGE, {"matmul": 2}, c=conv(kernel=5, stride=(2, 1)))
+fires("winograd", "1d", lambda s, x: s.c(x), [(2, 4, 80)], {"matmul": 2}, EDGE, c=nn.Conv1d(4, 3, 7))
+fires("winograd", "3d", lambda s, x: s.c(x), [(1, 4, 3, 4, 5)], {"matmul": 2}, c=nn.Conv3d(4, 3, (3, 3, 2), padding=1))
+declines("winograd", "strided width", lambda s, x: s.c(x), IMAGE, c=conv(stride=(1, 2)))
+declines("winograd", "dynamic width", lambda s, x: s.c(x), IMAGE, "dynamic", {"dynamic": [{3: Dim.AUTO}]}, c=conv())
 
 fires("spell-out", "group norm", lambda s, x: s.n(x), IMAGE, {"group_norm": 0}, EDGE | DYNAMIC, n=nn.GroupNorm(2, 4))
 fires("spell-out", "prelu", lambda s, x: s.n(x), IMAGE, {"prelu": 0}, EDGE, n=nn.PReLU(4))
@@ -214,7 +240,7 @@ fires("split-heads", "given mask", lambda s, x: F.scaled_dot_product_attention(*
 declines("split-heads", "no transpose", lambda s, x: attend(*(f(x).reshape(2, 2, 6, 3) for f in (s.q, s.k, s.v))), TOKENS, "", EDGE, **projections)
 
 FUSED = {"portable": False}
-fires("conv-kernel", "residual", lambda s, x: s.a((s.b(y := F.silu(s.a(x))) + y).relu()), IMAGE, {"_convolution_pointwise": 3, "relu": 0, "silu": 0}, FUSED | DYNAMIC, a=conv(), b=conv())
+fires("conv-kernel", "residual", lambda s, x: s.a((s.b(y := F.silu(s.a(x))) + y).relu()), IMAGE, {"_convolution_pointwise": 3, "relu": 1, "silu": 0}, FUSED | DYNAMIC, a=conv(), b=conv())
 fires("conv-kernel", "broadcast add", lambda s, x: s.a(x) + x[:1], IMAGE, {"add": 1}, FUSED, a=conv())
 declines("conv-kernel", "float64", lambda s, x: s.a(x.double()), IMAGE, "", FUSED, a=conv().double())
 fires("linear-kernel", "residual", lambda s, x: s.k(F.gelu(s.q(x), approximate="tanh")) + x, TOKENS, {"_linear_pointwise": 2, "gelu": 0, "add": 0}, FUSED, **projections)
@@ -245,13 +271,14 @@ def test_rule(case):
 def test_every_rule_has_both_kinds_of_case():
     elsewhere = ("layout", "precision", "cuda", "onnx")
     listed = {rule for step, rules in RULES.items() if step not in elsewhere for rule in rules}
+    listed.remove("fused-relu")
     for kind in (str, dict):
         assert {case.rule for case in CASES if isinstance(case.expect, kind)} == listed
 
 
 def test_one_query_is_left_for_one_token():
     net = Net(first_token, **projections, out=linear(6, 6), norm=nn.LayerNorm(6))
-    done = Optimized(net, torch.randn(2, 6, 6), portable=True)
+    done = Optimized(net, torch.randn(2, 6, 6), portable=True, disable=["few-queries"])
     (attention,) = (n for n in done.program.graph.nodes if SDPA in str(n.target))
     assert attention.meta["val"].shape == (2, 2, 1, 3)
 
@@ -259,3 +286,23 @@ def test_one_query_is_left_for_one_token():
 def test_a_disabled_rule_is_left_out():
     done = Optimized(Net(lambda s, x: x * x.sigmoid()), image(), disable=["activations"])
     assert done.operators["sigmoid"] == 1
+
+
+@pytest.mark.parametrize(
+    "activation", [F.relu, F.relu6, F.hardsigmoid, F.hardswish, F.leaky_relu, F.gelu, F.silu]
+)
+def test_fused_kernels_pass_a_nan_on(activation):
+    def function(s, x):
+        return activation(s.f(activation(s.b(y := activation(s.a(x))) + y)))
+
+    x = image(size=12)
+    done = Optimized(Net(function, a=conv(), b=conv(), f=linear(12, 3)), x, enable=["kernels"])
+    assert done.fired("conv-kernel") and done.fired("linear-kernel")
+    x[0, 0, 0, 0] = math.nan
+    done.holds(x)
+
+
+def test_relu_is_fused_on_request():
+    net = Net(lambda s, x: s.a((s.b(y := s.a(x).relu()) + y).relu()), a=conv(), b=conv())
+    done = Optimized(net, image(), enable=["conv-kernel", "fused-relu"], disable=["memory"])
+    assert done.operators["relu"] == 0

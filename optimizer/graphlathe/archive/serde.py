@@ -8,6 +8,7 @@ import typing
 from collections.abc import Callable
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._export.serde import schema as torch_schema
@@ -146,7 +147,9 @@ def serialize(program: ExportedProgram) -> tuple[bytes, bytes]:
     hollow, nothing = copy.copy(program), torch.nn.Parameter(torch.empty(0))
     hollow._state_dict = dict.fromkeys(program.state_dict, nothing)
     hollow._constants = dict.fromkeys(program.constants, nothing.data)
-    artifact = torch_serde.serialize(hollow)
+    # torch also sorts a deep copy of the graph and discards it, which is most of the time.
+    with _ONE_AT_A_TIME, patch.object(torch_serde, "canonicalize"):
+        artifact = torch_serde.serialize(hollow)
     return artifact.exported_program, artifact.example_inputs
 
 

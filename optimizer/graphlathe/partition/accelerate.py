@@ -82,7 +82,7 @@ class AcceleratorSplit:
         options = job.options.model_copy(update={"portable": True, "disable": disable})
         # What pays in PyTorch on this device says nothing about any other runtime.
         in_torch = job.options.accelerator is None or self.profile.runtime == job.device == "cuda"
-        runtime: Runtime = "torch" if in_torch else "onnx"
+        runtime: Runtime = "torch" if in_torch else "onnxruntime"
         quiet = replace(job, progress=lambda stage, fraction: None) if left_out else job
         optimized = optimize_graph(quiet, runtime, options=options, keep=keep, timed=in_torch)
         job.progress("partition", 0.7)

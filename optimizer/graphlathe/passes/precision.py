@@ -45,7 +45,7 @@ def lower_precision(graph: Graph, context: Context) -> None:
     if precision == "tf32" and context.target != "cuda":
         raise InvalidOptions("precision 'tf32' needs target 'cuda'; on a CPU, use 'bf16'")
     # TF32 is a setting of the runtime, and so is OpenVINO's precision.
-    if precision == "tf32" or context.runtime == "onnx" or not context.allows(RULE):
+    if precision == "tf32" or context.runtime not in ("torch", "aoti") or not context.allows(RULE):
         return
     layers = [node for node in graph.nodes if op(node) in _LAYERS and _can_lower(node)]
     assert context.check is not None

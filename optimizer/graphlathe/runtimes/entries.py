@@ -18,9 +18,11 @@ from graphlathe.errors import VerificationFailed
 from graphlathe.interface import convert_inputs, flatten_call
 from graphlathe.job import Delivery, Job, Optimized
 from graphlathe.report import Candidate, InterfaceChange
+from graphlathe.rewrite import Runtime
 from graphlathe.runtimes import workshop
 from graphlathe.runtimes.flatten import flatten
 from graphlathe.runtimes.signature import Restored, arrange
+from graphlathe.verify import Factory
 
 log = logging.getLogger("graphlathe")
 Compiled = Literal["aoti", "onnx"]
@@ -31,10 +33,14 @@ FOLDER = "race"
 class Plan:
     """One graph to convert, with one set of settings. Without `optimized` it is the upload."""
 
-    format: Compiled
+    runtimes: Sequence[Runtime]
     optimized: Optimized | None
     label: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def format(self) -> Compiled:
+        return "aoti" if "aoti" in self.runtimes else "onnx"
 
     @property
     def graph(self) -> Literal["uploaded", "optimized"]:
@@ -52,6 +58,8 @@ class Entry:
     folder: Path | None = None
     manifest: bundle.Manifest | None = None
     finished: Delivery | None = None
+    # Gives a compiled candidate in its initial state.
+    fresh: Factory | None = None
     # It was built, and failed the check.
     mismatch: bool = False
 
@@ -61,7 +69,7 @@ def build(job: Job, plans: Sequence[Plan], plain: Sequence[Entry] = ()) -> list[
     entries, orders, pending = [], [], []
     for plan in plans:
         runs = _ways_to_run(job, plan)
-        name = "-".join([plan.graph, plan.format, *plan.label.replace(",", "").split()])
+        name = "-".join([plan.graph, *plan.runtimes, *plan.label.replace(",", "").split()])
         folder = job.folder / FOLDER / name
         changes = plan.optimized.interface if plan.optimized else ()
         own = [Entry(_candidate(plan, run), None, changes, plan, folder) for run in runs]
@@ -115,12 +123,10 @@ def _ways_to_run(job: Job, plan: Plan) -> list[dict[str, Any]]:
             }
         ]
         return runs + [{**runs[0], "cuda_graph": True}] * (job.device == "cuda")
-    runs = [{**common, "runtime": "onnxruntime"}]
-    if job.device == "cpu":
-        runs.append({**common, "runtime": "openvino"})
-        # OpenVINO lowers a float32 graph itself.
-        if precision in ("bf16", "fp16"):
-            runs.append({**common, "runtime": "openvino", "precision": precision})
+    runs = [{**common, "runtime": runtime} for runtime in plan.runtimes]
+    # OpenVINO lowers a float32 graph itself.
+    if "openvino" in plan.runtimes and precision in ("bf16", "fp16"):
+        runs.append({**common, "runtime": "openvino", "precision": precision})
     return runs
 
 
@@ -195,14 +201,15 @@ def _admit(
     assert order.format != "pt2"
     runtime = import_module(f"graphlathe.runtimes.{order.format}")
     try:
-        call = runtime.start(order.folder, details)
-        verification = job.checker.check(partial(restored, call), entry.changes)
+        fresh = partial(restored, runtime.start(order.folder, details))
+        verification = job.checker.check(fresh, entry.changes)
     except Exception as error:  # Runtimes raise their own kinds.
         entry.candidate.failure = workshop.reason(error)
         entry.mismatch = isinstance(error, VerificationFailed)
         return
     entry.candidate.max_error = verification.max_error
-    entry.run = run = restored(call)
+    entry.run = run = fresh()
+    entry.fresh = fresh
     entry.manifest = bundle.Manifest(
         format=order.format,
         needs=runtime.needs(details, torch.device(job.device)),

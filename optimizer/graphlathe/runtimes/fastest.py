@@ -20,8 +20,9 @@ def build(job: Job) -> Delivery:
     kept = job.options.tuning_seconds * 2 / 3
     job.tuner.seconds_left -= kept
     plain = _finished("torch", pt2.build, replace(job, progress=early))
+    job.tuner.seconds_left = kept + max(job.tuner.seconds_left, 0)
     field = race.first_heat(job, ["aoti", "onnx"], [plain])
-    field += race.second_heat(job, field, kept + max(job.tuner.seconds_left, 0))
+    field += race.second_heat(job, field, job.tuner.seconds_left)
     if not any(entry.run for entry in field if entry.candidate.runtime == "aoti"):
         # What cannot be compiled whole may still be compiled in groups.
         options = job.options.model_copy(update={"format": "split", "accelerator": "fuser"})

@@ -3,7 +3,6 @@
 What that leaves out goes into a `Signature`, and `signature.Restored` puts it back.
 """
 
-import copy
 import operator
 from collections import Counter
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from torch.fx import GraphModule, Node
 
 from graphlathe.bundle import Output, Result, Signature, Value, View
 from graphlathe.errors import Unsupported
+from graphlathe.graph import editable
 from graphlathe.nodes import is_tensor, operand
 from graphlathe.runtimes import traced
 from graphlathe.runtimes.signature import STATE_FILE, arrange
@@ -57,7 +57,7 @@ def flatten(program: ExportedProgram, upload: ExportedProgram | None = None) -> 
     writes_in_place = _writes_in_place((upload or program).graph_module)
     if _writes_in_place(program.graph_module):
         program = program.run_decompositions({})
-    module = _editable(program.graph_module)
+    module = editable(program.graph_module)
     weights = {**program.state_dict, **program.constants}
     out_specs = program.graph_signature.output_specs
     if any(spec.kind == OutputKind.TOKEN for spec in out_specs):
@@ -248,14 +248,6 @@ class _Results:
             )
         )
         self.nodes.append(node)
-
-
-def _editable(source: GraphModule) -> GraphModule:
-    module = GraphModule(source, copy.deepcopy(source.graph))
-    for old, new in zip(source.graph.nodes, module.graph.nodes, strict=True):
-        if old.op == "placeholder":
-            new.name = old.name  # Copying renames `input`, as it does any builtin's name.
-    return module
 
 
 def _cloned(node: Node) -> Node:

@@ -15,6 +15,7 @@ from graphlathe.job import Delivery, Job
 from graphlathe.measure import latency, paired
 from graphlathe.optimized import optimize_graph, unchanged
 from graphlathe.report import Candidate
+from graphlathe.rewrite import Runtime
 from graphlathe.runtimes import entries
 from graphlathe.runtimes.entries import Compiled, Entry, Plan, describe
 from graphlathe.runtimes.turns import take_turns
@@ -26,11 +27,12 @@ log = logging.getLogger("graphlathe")
 _IN_CONTENTION = 1.3
 _TOO_CLOSE_TO_CALL = 1.15
 _SECONDS = 1.5
+_RUNTIMES: dict[Compiled, list[Runtime]] = {"aoti": ["aoti"], "onnx": ["onnxruntime", "openvino"]}
 
 
 def deliver_fastest(job: Job, formats: Sequence[Compiled]) -> Delivery:
     field = first_heat(job, formats)
-    return finish(job, field + second_heat(job, field, job.options.tuning_seconds))
+    return finish(job, field + second_heat(job, field, job.tuner.seconds_left))
 
 
 def first_heat(job: Job, formats: Sequence[Compiled], plain: Sequence[Entry] = ()) -> list[Entry]:
@@ -41,11 +43,16 @@ def first_heat(job: Job, formats: Sequence[Compiled], plain: Sequence[Entry] = (
     )
     field, plans = [upload, *plain], []
     for name in formats:
-        try:
-            plans.append(Plan(name, optimize_graph(quiet(job), name)))
-        except VerificationFailed as error:
-            field.append(Entry(Candidate(runtime=name, graph="optimized", failure=str(error))))
-        plans.append(Plan(name, None))
+        entrants = [
+            found for found in _RUNTIMES[name] if (found, job.device) != ("openvino", "cuda")
+        ]
+        for runtime in entrants:
+            try:
+                plans.append(Plan([runtime], optimize_graph(quiet(job), runtime)))
+            except VerificationFailed as error:
+                failed = Candidate(runtime=runtime, graph="optimized", failure=str(error))
+                field.append(Entry(failed))
+        plans.append(Plan(entrants, None))
     job.progress("compile", 0.5)
     return field + entries.build(job, plans, [entry for entry in field if entry.run])
 
@@ -61,7 +68,7 @@ def second_heat(job: Job, field: Sequence[Entry], budget: float) -> list[Entry]:
     leaders: dict[str, Entry] = {}
     for entry in sorted(ours, key=_median):
         if entry.plan and _median(entry) <= limit:
-            leaders.setdefault(entry.plan.format, entry)
+            leaders.setdefault(entry.candidate.runtime, entry)
     return entries.build(job, list(_affordable(job, list(leaders.values()), budget)))
 
 
@@ -87,7 +94,7 @@ def finish(job: Job, field: Sequence[Entry]) -> Delivery:
     winner.candidate.delivered = True
     log.info("the fastest is %s", describe(winner.candidate))
     for entry in field:
-        entry.run = None
+        entry.run, entry.fresh = None, entry.fresh if entry is winner else None
     delivery = winner.finished or _bundle(job, winner)
     return replace(delivery, candidates=[entry.candidate for entry in field])
 
@@ -100,11 +107,7 @@ def quiet(job: Job) -> Job:
 def _affordable(job: Job, leaders: list[Entry], budget: float) -> Iterator[Plan]:
     """Each leader's variants in turn, until their expected build times use up the budget."""
     deadline = time.perf_counter() + budget
-    queue = [
-        (entry, variants(quiet(job), entry.plan, entry.candidate.runtime))
-        for entry in leaders
-        if entry.plan
-    ]
+    queue = [(entry, variants(quiet(job), entry.plan)) for entry in leaders if entry.plan]
     while queue and time.perf_counter() < deadline:
         entry, remaining = queue.pop(0)
         if plan := next(remaining, None):
@@ -129,7 +132,10 @@ def _median(entry: Entry) -> float:
 
 def _bundle(job: Job, winner: Entry) -> Delivery:
     """Seal the winner, then check and time it as a user would load it."""
-    assert winner.plan and winner.folder and winner.manifest
+    assert winner.plan and winner.folder and winner.manifest and winner.fresh
+    inputs = winner.manifest.signature.inputs
+    for index in job.checker.mistreats_nan(winner.fresh, winner.changes):
+        inputs[index] = inputs[index].model_copy(update={"refuses_nan": True})
     manifest = bundle.write(winner.folder, winner.manifest)
     loaded = runtimes.load(winner.folder)
     verification = job.checker.check(lambda: loaded, winner.changes)

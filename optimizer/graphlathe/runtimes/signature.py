@@ -58,6 +58,7 @@ class Restored:
         self._positional = signature.argument_names[: len(args)]
         self._plain = not kwargs and all(isinstance(arg, int) for arg in args)
         self._passed = [i for i, leaf in enumerate(signature.inputs) if leaf.kind != "constant"]
+        self._no_nan = [i for i, leaf in enumerate(signature.inputs) if leaf.refuses_nan]
         self._writes = [(i, r.writes) for i, r in enumerate(signature.results) if r.writes]
         self._strides = [r.strides and tuple(r.strides) for r in signature.results]
         # For each accepted set of shapes and strides, the inputs that need rearranging.
@@ -113,6 +114,8 @@ class Restored:
                 if isinstance(leaf, Tensor)
                 and not leaf.permute(inputs[index].order).is_contiguous()
             ]
+        for index in self._no_nan:
+            _check_no_nan(inputs[index], leaves[index])
         for _, place in self._writes:
             if place.source == "input":
                 _check_unshared(place.index, inputs, leaves)
@@ -258,6 +261,17 @@ def _check_kind(described: Input, leaf: Any) -> None:
         raise InvalidInputs(f"{name} must be on {described.device}, not {leaf.device}")
     elif leaf.ndim != len(described.shape):
         raise InvalidInputs(f"{name} must have shape {described.shape}, not {list(leaf.shape)}")
+
+
+def _check_no_nan(described: Input, leaf: Tensor) -> None:
+    """Minus infinity passes, since masks hold it."""
+    # torch would wake its own threads, which then spin beside the runtime's.
+    values = leaf.numpy(force=True) if leaf.is_cpu and leaf.dtype != torch.bfloat16 else leaf
+    if leaf.numel() and not values.max() < math.inf:
+        raise InvalidInputs(
+            f"{described.name} holds NaN or infinity, which this runtime would not pass on as the "
+            "original does. Optimize again with such inputs, or use format 'pt2'."
+        )
 
 
 def _check_unshared(written: int, inputs: list[Input], leaves: Sequence[Any]) -> None:

@@ -1,14 +1,12 @@
 """What else is worth building for a runtime, the most promising first.
 
-A region cannot be timed alone on a runtime that compiles the whole graph. So rules that do not
-always pay follow the cost model in the first build, and a variant reverses one rule's choices.
+Most regions cannot be timed alone on a runtime that compiles the whole graph. So rules that do not
+always pay follow the cost model in the first build, and a variant reverses one rule's guesses.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from graphlathe.catalog import RULES
 from graphlathe.cost import flops
 from graphlathe.errors import VerificationFailed
 from graphlathe.job import Job, Optimized
@@ -16,19 +14,15 @@ from graphlathe.nodes import operator_name
 from graphlathe.optimized import optimize_graph
 from graphlathe.runtimes.entries import Plan
 
-_UNTIMED = "not timed"
-_DOUBTFUL = {rule for rules in RULES.values() for rule, text in rules.items() if "(timed)" in text}
 
-
-def variants(job: Job, first: Plan, runtime: str) -> Iterator[Plan]:
-    """Variants of `first`, which ran best on `runtime`."""
+def variants(job: Job, first: Plan) -> Iterator[Plan]:
     assert first.optimized
     tunes = first.format == "aoti" and (
         job.device == "cuda" or _is_mostly_products(first.optimized)
     )
     if tunes and job.device == "cuda":
         yield _autotuned(first)
-    yield from _other_graphs(job, first, runtime)
+    yield from _other_graphs(job, first)
     if tunes and job.device == "cpu":
         yield _autotuned(first)
     # It hardly ever wins, so it is not worth a compile while other runtimes are in the race.
@@ -47,31 +41,18 @@ def _is_mostly_products(optimized: Optimized) -> bool:
     return sum(sign * flops(graph, node) for node, sign in signs.items()) > 0
 
 
-def _other_graphs(job: Job, first: Plan, runtime: str) -> Iterator[Plan]:
+def _other_graphs(job: Job, first: Plan) -> Iterator[Plan]:
     assert first.optimized
-    options, passes = job.options, first.optimized.passes
-    if runtime == "openvino":  # That pass is written for it.
-        passes = [step for step in passes if step.name != "onnx"]
-    choices = Counter(
-        ("enable", event.rule)
-        for step in passes
-        for event in step.refusals
-        if _UNTIMED in event.detail
-    )
-    choices.update(
-        ("disable", event.rule)
-        for step in passes
-        for event in step.rewrites
-        if event.rule in _DOUBTFUL and not {step.name, event.rule} & set(options.enable)
-    )
+    options, guesses = job.options, first.optimized.guesses
     seen = {str(first.optimized.program.graph)}
-    for (switch, rule), _ in choices.most_common():
+    for (rule, taken), _ in guesses.most_common():
+        switch = "disable" if taken else "enable"
         changed = options.model_copy(update={switch: [*getattr(options, switch), rule]})
         try:
-            optimized = optimize_graph(job, first.format, options=changed)
+            optimized = optimize_graph(job, first.runtimes[0], options=changed)
         except VerificationFailed:
             continue
         if (code := str(optimized.program.graph)) not in seen:
             seen.add(code)
-            word = "with" if switch == "enable" else "without"
-            yield Plan(first.format, optimized, f"{word} {rule}")
+            word = "without" if taken else "with"
+            yield Plan(first.runtimes, optimized, f"{word} {rule}")

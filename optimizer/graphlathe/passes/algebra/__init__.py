@@ -1,8 +1,22 @@
 """Linear algebra on constant weights: the same function with less arithmetic."""
 
-from graphlathe.passes.algebra import branches, cheaper_side, features, pads, scales, slices
+from graphlathe.passes.algebra import (
+    branches,
+    cheaper_side,
+    features,
+    pads,
+    queries,
+    scales,
+    slices,
+)
 from graphlathe.rewrite import applying
 
 algebra = applying(
-    scales.RULES, pads.RULES, branches.RULES, cheaper_side.RULES, slices.RULES, features.RULES
+    scales.RULES,
+    pads.RULES,
+    branches.RULES,
+    cheaper_side.RULES,
+    slices.RULES,
+    features.RULES,
+    queries.RULES,
 )

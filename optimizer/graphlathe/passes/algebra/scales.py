@@ -12,7 +12,7 @@ from graphlathe.graph import Decline, Graph
 from graphlathe.layers import layer_of, stored
 from graphlathe.nodes import arguments, aten, constant, op, operand, rank, shape, sole_reader
 from graphlathe.passes.algebra.affine import AFFINE, Affine, Factor, affine_of, per_channel
-from graphlathe.rewrite import Context, Replacement, Rules, Trial
+from graphlathe.rewrite import Context, Replacement, Rules
 
 RULES = Rules()
 _BATCH_NORMS = (
@@ -90,21 +90,19 @@ def across_relu(graph: Graph, node: Node, context: Context) -> Replacement | Non
 
 
 @RULES.add("fold-scales", *_NORMS)
-def norm_weights(graph: Graph, node: Node, context: Context) -> Replacement | Trial | None:
+def norm_weights(graph: Graph, node: Node, context: Context) -> Replacement | None:
     """A norm's own weight and bias go into the layers that read it."""
     found = _norm_factors(node)
     if found is None or found[1] is None or not _all_layers(graph, node, found[0]):
         return None
-    axis, scale, shift = found
-
-    def folded() -> Replacement:
-        bare = graph.again(node, weight=None, **({"bias": None} if shift is not None else {}))
-        return _into_later(graph, node, bare, axis, scale, shift)
-
     # Fused norm kernels apply their weights for free, and some are slower without them.
-    if context.target == "edge" or op(node) is aten.rms_norm.default:
-        return folded()
-    return folded() if context.forces("fold-scales") else None
+    apart = context.target == "edge" or op(node) is aten.rms_norm.default
+    apart |= context.on_openvino and op(node) is aten.layer_norm.default
+    if not apart and not context.forces("fold-scales"):
+        return None
+    axis, scale, shift = found
+    bare = graph.again(node, weight=None, **({"bias": None} if shift is not None else {}))
+    return _into_later(graph, node, bare, axis, scale, shift)
 
 
 def _candidate_axes(affine: Affine) -> list[int]:

@@ -20,7 +20,11 @@ from graphlathe.nodes import (
     shape,
     sole_reader,
 )
+from graphlathe.rewrite import Context
 
+FUSED_RELU = "fused-relu"
+# oneDNN's versions turn NaN into a number, so a broken input would give a plausible answer.
+_HIDE_NAN = (aten.relu.default, aten.hardtanh.default, aten.hardsigmoid.default)
 # oneDNN's name for each activation.
 _NAMES = {aten.silu.default: "swish"}
 
@@ -35,7 +39,7 @@ class Epilogue:
     activation: Node | None = None
 
     @classmethod
-    def after(cls, layer: Node) -> "Epilogue":
+    def after(cls, layer: Node, context: Context) -> "Epilogue":
         found = cls([layer], tuple(range(rank(layer))))
         steps = [layer]
         if op(reader := sole_reader(layer)) is aten.permute.default:
@@ -47,7 +51,9 @@ class Epilogue:
             if is_tensor(other) and (shape(other), dtype(other)) == (shape(last), dtype(last)):
                 found.residual = other
                 steps.append(add)
-        found.activation = activation_after(steps[-1])
+        activation = activation_after(steps[-1])
+        if op(activation) not in _HIDE_NAN or FUSED_RELU in context.options.enable:
+            found.activation = activation
         if found.residual or found.activation:
             found.nodes = [*steps, found.activation] if found.activation else steps
             found.order = tuple(operand(last, 1)) if last is not layer else found.order

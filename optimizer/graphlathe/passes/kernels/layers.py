@@ -38,7 +38,7 @@ _LARGE_WEIGHT = 2**19
 def linear_kernel(graph: Graph, node: Node, context: Context) -> Trial | None:
     if (layer := layer_of(node)) is None or "chosen" in node.meta or rank(node) < 2:
         return None
-    epilogue = Epilogue.after(node)
+    epilogue = Epilogue.after(node, context)
 
     def product(fused: bool, transposed: bool) -> Node:
         build = _fused_product if fused else _plain_product
@@ -63,7 +63,7 @@ def conv_kernel(graph: Graph, node: Node, context: Context) -> Trial | None:
     layer = layer_of(node)
     if layer is None or layer.transposed or not node.meta.get("channels_last"):
         return None
-    epilogue = Epilogue.after(node)
+    epilogue = Epilogue.after(node, context)
     fused = _has_onednn(graph, node, layer, context)
     versions: dict[str, Version] = {}
     if fused:

@@ -1,7 +1,4 @@
-"""Spellings that keep ONNX Runtime and OpenVINO on their fast kernels.
-
-Both hold 4D tensors in a layout of their own, and copy where an operator cannot take it.
-"""
+"""OpenVINO holds 4D tensors in a layout of its own, and copies where an operator cannot take it."""
 
 import math
 
@@ -9,12 +6,16 @@ import torch
 from torch.fx import Node
 
 from graphlathe.graph import Graph
+from graphlathe.layers import Layer, activation_after
 from graphlathe.nodes import (
     arguments,
     aten,
     constant,
     dtype,
+    is_elementwise,
+    is_spatial,
     is_static,
+    is_tensor,
     op,
     operand,
     rank,
@@ -22,27 +23,78 @@ from graphlathe.nodes import (
     value,
 )
 from graphlathe.pins import pin
-from graphlathe.rewrite import Context, Rules, Trial, apply_rules
+from graphlathe.rewrite import Context, Rules, Trial
 
-rules = Rules()
+RULES = Rules()
+_FARTHEST = 6
 
 
-@rules.add("norm-rows", aten.layer_norm.default)
-def normalize_rows(graph: Graph, node: Node, context: Context) -> Trial | None:
-    """OpenVINO takes a 4D layer norm apart, and treats its pieces as channels-first images."""
-    x = operand(node)
-    if rank(x) != 4 or len(operand(node, 1)) != 1:
+@RULES.add("norm-rows", aten.layer_norm.default, aten.linear.default)
+def on_rows(graph: Graph, node: Node, context: Context) -> Trial | None:
+    """OpenVINO takes a 4D layer norm apart, and gives a 4D linear layer a slower kernel."""
+    x, activation = operand(node), activation_after(node)
+    if rank(x) != 4 or rank(node) != 4 or len(arguments(node).get("normalized_shape", [0])) != 1:
         return None
     batch, *middle, features = shape(x)
 
-    def rows() -> Node:
-        flat = graph.reshape(x, [batch, math.prod(middle), features])
-        return graph.reshape(graph.again(node, input=flat), shape(node))
+    def rows() -> dict[Node, Node]:
+        y = graph.again(node, input=graph.reshape(x, [batch, math.prod(middle), features]))
+        y = graph.again(activation, self=y) if activation else y
+        return {activation or node: graph.reshape(y, shape(node))}
 
-    return Trial([node], {"rows": rows}, expected="rows")
+    return Trial([node, activation] if activation else [node], {"rows": rows}, expected="rows")
 
 
-@rules.add("norm-by-channel", aten.group_norm.default)
+@RULES.add("stay-channels-last", aten.permute.default)
+def stay_channels_last(graph: Graph, node: Node, context: Context) -> Trial | None:
+    """Turning rows into an image is free only before a convolution, so add one that copies.
+
+    Otherwise the operators that follow run channels-first, and each convolution transposes back.
+    """
+    if not _is_from_rows(node) or dtype(node) != torch.float32 or not is_static(shape(node)[1:2]):
+        return None
+    if not any(_takes_the_layout(reader, node) for reader in node.users):
+        return None
+    ones = torch.ones(shape(node)[1], 1, 1, 1)
+
+    def copied() -> Node:
+        image = graph.again(node)
+        return Layer(image, ones, None, (1, 1), (0, 0), (1, 1), len(ones)).emit(graph)
+
+    return Trial([node], {"copied": copied}, expected="copied")
+
+
+def _is_from_rows(x: Node) -> bool:
+    return op(x) is aten.permute.default and list(operand(x, 1)) == [0, 3, 1, 2]
+
+
+def _takes_the_layout(reader: Node, image: Node) -> bool:
+    """Whether `reader` would follow `image` into channels-first, with a way back to come."""
+    alike = [x for x in reader.all_input_nodes if is_tensor(x) and shape(x) == shape(image)]
+    if is_elementwise(reader) and not all(map(_is_from_rows, alike)):
+        return False
+    # A concatenation takes the layout of its readers, if they have one.
+    joins = op(reader) is aten.cat.default
+    if _wants_channels_last(reader) or (joins and all(map(_wants_channels_last, reader.users))):
+        return False
+    pending = {reader}
+    for _ in range(_FARTHEST):
+        pending = {after for x in filter(_keeps_the_layout, pending) for after in x.users}
+        if any(map(_wants_channels_last, pending)):
+            return True
+    return False
+
+
+def _wants_channels_last(x: Node) -> bool:
+    to_rows = op(x) is aten.permute.default and list(operand(x, 1)) == [0, 2, 3, 1]
+    return to_rows or op(x) is aten.convolution.default
+
+
+def _keeps_the_layout(x: Node) -> bool:
+    return is_elementwise(x) or is_spatial(x) or op(x) is aten.cat.default
+
+
+@RULES.add("norm-by-channel", aten.group_norm.default)
 def normalize_by_channel(graph: Graph, node: Node, context: Context) -> Trial | None:
     """A group's mean is the mean of its channels' means, so the image is never reshaped."""
     given = arguments(node)
@@ -71,7 +123,7 @@ def normalize_by_channel(graph: Graph, node: Node, context: Context) -> Trial | 
     return Trial([node], {"by channel": by_channel}, expected="by channel")
 
 
-@rules.add("planar-resize", aten.upsample_bilinear2d.vec)
+@RULES.add("planar-resize", aten.upsample_bilinear2d.vec)
 def resize_plane_by_plane(graph: Graph, node: Node, context: Context) -> Trial | None:
     """An enlarged output, blended from rows, leaves the runtime's layout while it is small."""
     given = arguments(node)
@@ -115,8 +167,3 @@ def _blend(graph: Graph, planes: Node, axis: int, size: int) -> Node:
             weight = weight.reshape(-1, run, 1)
         terms.append(graph.call(aten.mul.Tensor, picked, graph.constant(weight)))
     return graph.call(aten.add.Tensor, *terms)
-
-
-def for_onnx(graph: Graph, context: Context) -> None:
-    if context.target == "cpu":
-        apply_rules(graph, context, rules)
