@@ -13,6 +13,7 @@ import typer
 
 import graphlathe
 from graphlathe import InvalidOptions, Options, Report
+from graphlathe.aliases import Progress
 from graphlathe.archive import validate
 from graphlathe.options import Format, Precision, Target
 from graphlathe.profile import read_profile
@@ -20,7 +21,7 @@ from graphlathe_cli import thresholds
 from graphlathe_cli.paths import check_outputs, write_text
 from graphlathe_cli.remote import HtmlFile, ReportFile, find_report, save_report
 from graphlathe_cli.summary import print_report
-from graphlathe_cli.terminal import AsJson, Progress, mention, print_json, progress_bar, say
+from graphlathe_cli.terminal import AsJson, mention, print_json, progress_bar, say
 
 commands = typer.Typer()
 

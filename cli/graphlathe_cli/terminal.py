@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Literal
 
@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
+from graphlathe.aliases import Progress
 from graphlathe.display.tables import Table
 from graphlathe.display.units import plain
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a summary.")]
-Progress = Callable[[str, float], None]
 
 # In a pipe or a log, rows stay whole rather than being folded at 80 columns.
 out = Console(markup=False, emoji=False, highlight=False, width=None if os.isatty(1) else 140)

@@ -1,6 +1,5 @@
 """A bundle: a folder of standard files, and a manifest that says how to run them. No torch here."""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from graphlathe import __version__
 from graphlathe.errors import InvalidProgram, Unsupported
-from graphlathe.files import MANIFEST
+from graphlathe.files import MANIFEST, sha256_of
 
 VERSION = 1
 
@@ -197,6 +196,4 @@ def read(folder: Path) -> Manifest:
 
 
 def _describe(path: Path) -> File:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return File(bytes=path.stat().st_size, sha256=digest)
+    return File(bytes=path.stat().st_size, sha256=sha256_of(path))

@@ -16,14 +16,13 @@ from uuid import uuid4
 
 import httpx
 
+from graphlathe.aliases import Progress, StrPath
 from graphlathe.errors import InvalidOptions, ServiceError
-from graphlathe.files import check_replaceable, replacing
+from graphlathe.files import check_replaceable, replacing, sha256_of
 from graphlathe.options import Options
 from graphlathe.report import Report
 from graphlathe.resources import Job, Page, Problem, StoredFile, Upload, Worker
 
-Progress = Callable[[str, float], None]
-StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 
 _CHUNK = 2**20
@@ -303,11 +302,6 @@ class Client:
                 yield response
         except httpx.TransportError as error:
             raise ServiceError(f"Cannot reach {self.url}: {error}", "unreachable") from error
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _job_path(job_id: str) -> str:

@@ -18,6 +18,7 @@ import torch
 from torch.export import ExportedProgram
 
 from graphlathe import describe, runtimes
+from graphlathe.aliases import Call, Progress, StrPath
 from graphlathe.archive.custom_ops import used_by
 from graphlathe.archive.reader import load_inputs, read
 from graphlathe.archive.writer import write
@@ -25,8 +26,7 @@ from graphlathe.errors import InvalidOptions, InvalidProgram, Unsupported, Verif
 from graphlathe.files import check_replaceable, replacing
 from graphlathe.functional import correct_output_strides, functionalize, stored_tensors
 from graphlathe.inputs import Inputs, Sizes
-from graphlathe.interface import Call
-from graphlathe.job import Delivery, Job, Progress
+from graphlathe.job import Delivery, Job
 from graphlathe.limits import Limits
 from graphlathe.nodes import tensors_in
 from graphlathe.options import Options
@@ -37,7 +37,6 @@ from graphlathe.tuning import Tuner
 from graphlathe.verify import BUDGETS, Checker
 
 log = logging.getLogger("graphlathe")
-StrPath = str | os.PathLike[str]
 _OTHER_SIZES = 3
 
 

@@ -1,6 +1,7 @@
-"""Replace a result in one step, so that a failure never costs the earlier one."""
+"""Files of results. One is replaced in one step, so that a failure never costs the earlier one."""
 
 import ctypes
+import hashlib
 import json
 import os
 import shutil
@@ -9,10 +10,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from graphlathe.aliases import StrPath
 from graphlathe.errors import InvalidOptions
 
 MANIFEST = "manifest.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _bundle_files(folder: Path) -> set[str] | None:
@@ -24,7 +31,7 @@ def _bundle_files(folder: Path) -> set[str] | None:
         return None
 
 
-def check_replaceable(path: str | os.PathLike[str]) -> None:
+def check_replaceable(path: StrPath) -> None:
     """Raise `InvalidOptions` if writing to `path` would destroy something that is no result."""
     path = Path(path)
     if path.is_dir():
@@ -46,7 +53,7 @@ def check_replaceable(path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a path that does not exist yet. The file or folder made there replaces `path`."""
     check_replaceable(path)
     final = Path(path).resolve()  # a symbolic link keeps pointing at the result

@@ -10,8 +10,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
+from graphlathe.aliases import Call
 from graphlathe.errors import InvalidOptions
-from graphlathe.interface import Call, flatten_call
+from graphlathe.interface import flatten_call
 from graphlathe.nodes import aten, inverse, is_tensor, operand, operator_name, shape, value
 from graphlathe.pins import memory_order
 from graphlathe.torch_private import expression, pytree, traced_size

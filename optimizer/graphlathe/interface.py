@@ -13,11 +13,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from graphlathe.aliases import Call
+from graphlathe.guards import spellings
 from graphlathe.nodes import inverse
 from graphlathe.report import InterfaceChange
 from graphlathe.torch_private import guards, pytree
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def apply(change: InterfaceChange, tensor: torch.Tensor, fill: float = 0) -> torch.Tensor:
@@ -89,16 +89,8 @@ def convert_guards(program: ExportedProgram, changes: Sequence[InterfaceChange])
         if not code or not change.permutation or change.tensor not in names:
             continue
         index = names.index(change.tensor)
-        tree = pytree.tree_unflatten(names, program.call_spec.in_spec)
-        path: Any = pytree.tree_flatten_with_path(tree)[0][index][0]
-        group, first, *rest = path
-        signature = program.module_call_graph[0].signature
-        positional = (signature and signature.forward_arg_names) or names
-        name = first.key if group.idx else positional[first.idx]
-        spellings = [f"L[{name!r}]{pytree.keystr(tuple(rest))}", f"L['flat_args'][{index}]"]
-        if packed := re.fullmatch(r"(.+)_(\d+)", name):  # one of *args
-            spellings.append(f"L[{packed[1]!r}][{packed[2]}]{pytree.keystr(tuple(rest))}")
-        pattern = re.compile(rf"((?:{'|'.join(map(re.escape, spellings))})\.size\(\))\[(\d+)\]")
+        sources = [source for source, at in spellings(program).items() if at == index]
+        pattern = re.compile(rf"((?:{'|'.join(map(re.escape, sources))})\.size\(\))\[(\d+)\]")
         new_axis = inverse(change.permutation)
 
         def renumber(found: re.Match[str], new_axis: Sequence[int] = new_axis) -> str:

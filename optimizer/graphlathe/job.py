@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
 
+from graphlathe.aliases import Call, Progress
 from graphlathe.graph import Graph
 from graphlathe.inputs import Sizes
-from graphlathe.interface import Call, convert_inputs
+from graphlathe.interface import convert_inputs
 from graphlathe.limits import Limits
 from graphlathe.measure import interleave, paired
 from graphlathe.options import Format, Options, Target
@@ -20,8 +21,6 @@ from graphlathe.report import Candidate, InterfaceChange, PassReport, Timing, Ve
 from graphlathe.running import own_copy
 from graphlathe.tuning import Tuner
 from graphlathe.verify import Checker
-
-Progress = Callable[[str, float], None]
 
 
 @dataclass
@@ -42,6 +41,10 @@ class Job:
     progress: Progress
     limits: Limits | None = None
     custom_ops: Sequence[str] = ()
+
+    def quiet(self) -> "Job":
+        """The job with no progress reports, which would start over for each further graph."""
+        return replace(self, progress=lambda stage, fraction: None)
 
     def bind(
         self, run: Callable[..., Any], changes: Sequence[InterfaceChange] = ()

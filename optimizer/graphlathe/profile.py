@@ -1,7 +1,6 @@
 """What an accelerator can run. Plain data, so that the API can check a profile without torch."""
 
 import json
-import os
 import re
 import tomllib
 from collections.abc import Iterable
@@ -20,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from graphlathe.aliases import StrPath
 from graphlathe.archive.schema import DTYPES
 from graphlathe.errors import InvalidOptions
 
@@ -126,7 +126,7 @@ class Profile(_Table):
         return {**{name: given[name] for name in given if name != "aten"}, **nested}
 
 
-def read_profile(name_or_path: str | os.PathLike[str]) -> Shipped | Profile:
+def read_profile(name_or_path: StrPath) -> Shipped | Profile:
     """A value for `Options.accelerator`: a shipped name as it is, or a TOML or JSON file's."""
     if name_or_path in get_args(Shipped):
         return name_or_path  # type: ignore[return-value]

@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from graphlathe.aliases import Call
 from graphlathe.functional import stored_tensors
-from graphlathe.interface import Call
 from graphlathe.nodes import arguments, aten
 from graphlathe.pins import NEED_STRIDES
 from graphlathe.sites import SITE, is_site

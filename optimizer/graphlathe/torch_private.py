@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx.node import _side_effectful_functions
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "FakeTensorMode",
@@ -25,12 +26,17 @@ __all__ = [
     "Mod",
     "OpOverload",
     "PythonMod",
+    "PythonPrinter",
     "pytree",
 ]
 
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), dispatch_key)
 
 
 def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:

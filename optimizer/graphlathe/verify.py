@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from graphlathe import interface
+from graphlathe.aliases import Call
 from graphlathe.compare import (
     BOUNDS,
     Outcome,
@@ -24,7 +25,7 @@ from graphlathe.compare import (
 )
 from graphlathe.errors import VerificationFailed
 from graphlathe.functional import state_names
-from graphlathe.interface import Call, flatten_call, input_names
+from graphlathe.interface import flatten_call, input_names
 from graphlathe.nodes import all_nodes, is_random, tensors_in
 from graphlathe.report import InterfaceChange, Verification
 from graphlathe.running import Stepper, fresh_module, own_copy

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sqlalchemy import insert
 
-from graphlathe.client import sha256_of
+from graphlathe.files import sha256_of
 from graphlathe.report import Report
 from graphlathe_app.store import blobs, transitions
 from graphlathe_app.store.database import new_id

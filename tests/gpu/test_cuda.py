@@ -71,3 +71,10 @@ def test_graphs_return_fresh_results_for_any_number_of_shapes():
     results = [doubled([x])[0] for x in inputs]
     torch.testing.assert_close(results, [x * 2 for x in inputs])
     assert len(doubled.graphs) == MOST_GRAPHS
+
+
+def test_cudnn_fusion_passes_a_nan_on():
+    program, x = odd_channels()
+    result = graphlathe.optimize(program, target="cuda", enable=["cudnn-fusion"])
+    x[0, 0, 9, 9] = torch.nan
+    assert result.module()(x)[0, :, 9, 9].isnan().all()

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from sqlalchemy import make_url, select
 from sqlalchemy.exc import IntegrityError, OperationalError
 
-from graphlathe.client import sha256_of
+from graphlathe.files import sha256_of
 from graphlathe.hardware import cpu_name
 from graphlathe.report import Report
 from graphlathe.resources import Problem

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from graphlathe import archive
-from graphlathe.client import sha256_of
 from graphlathe.errors import GraphlatheError
+from graphlathe.files import sha256_of
 from graphlathe.resources import Label, Page, StoredFile, Upload
 from graphlathe_app import downloads, uploads
 from graphlathe_app.auth import Caller, CurrentService

@@ -1,7 +1,6 @@
 """The zip around a program: which entries it may hold, and what a wrong file really is."""
 
 import io
-import os
 import re
 import zipfile
 import zlib
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from graphlathe.aliases import StrPath
 from graphlathe.errors import InvalidProgram
 from graphlathe.limits import Limits
 
@@ -164,7 +164,7 @@ class _CappedFile(io.BufferedReader):
 
 
 @contextmanager
-def open_container(path: str | os.PathLike[str], limits: Limits) -> Iterator[Container]:
+def open_container(path: StrPath, limits: Limits) -> Iterator[Container]:
     if Path(path).is_dir():
         raise _wrong_kind("a folder, not a .pt2 file")
     try:

@@ -9,6 +9,7 @@ import torch
 
 from graphlathe.archive import operators, serde
 from graphlathe.errors import InvalidOptions, Unsupported
+from graphlathe.torch_private import OpOverload
 
 _LIBRARIES = {
     "torchvision": "torchvision",
@@ -49,7 +50,7 @@ def used_by(program: torch.export.ExportedProgram) -> list[str]:
         if isinstance(module, torch.fx.GraphModule)
         for node in module.graph.nodes
         for target in (node.target, *node.args)
-        if isinstance(target, torch._ops.OpOverload) and target.namespace not in operators.BUILT_IN
+        if isinstance(target, OpOverload) and target.namespace not in operators.BUILT_IN
     }
     return sorted(found)
 

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
+from graphlathe.aliases import Call, StrPath
 from graphlathe.archive import custom_ops as libraries
 from graphlathe.archive import schema, serde, stand_ins
 from graphlathe.archive.container import Container, open_container
-from graphlathe.archive.samples import Call, load_inputs, read_samples
+from graphlathe.archive.samples import load_inputs, read_samples
 from graphlathe.archive.validation import ArchiveInfo, Contents, examine, geometry
 from graphlathe.errors import GraphlatheError, InvalidProgram, Unsupported
 from graphlathe.limits import Limits
 from graphlathe.measure import collector_paused
+from graphlathe.torch_private import pytree
 
 __all__ = ["Loaded", "load_inputs", "read"]
 
@@ -29,7 +30,7 @@ class Loaded:
 
 
 def read(
-    path: str | os.PathLike[str],
+    path: StrPath,
     *,
     limits: Limits | None = None,
     custom_ops: Iterable[str] = (),

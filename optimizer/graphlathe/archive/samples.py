@@ -1,7 +1,6 @@
 """Read inputs that `torch.save` wrote: tensors, scalars and plain containers, nothing else."""
 
 import io
-import os
 import pickle
 import re
 import warnings
@@ -12,12 +11,12 @@ from typing import IO, Any
 
 import torch
 
+from graphlathe.aliases import Call, StrPath
 from graphlathe.archive import grammar
 from graphlathe.archive.container import ZIP_ERRORS, ZIP_MAGIC
 from graphlathe.errors import InvalidOptions, InvalidProgram
 from graphlathe.limits import Limits
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 _MAX_VALUES = 1_000_000
 
 
@@ -35,7 +34,7 @@ def read_samples(data: bytearray, limits: Limits, location: Any) -> Call:
     return tuple(samples[0]), dict(samples[1])
 
 
-def load_inputs(path: str | os.PathLike[str], limits: Limits | None = None) -> list[Call]:
+def load_inputs(path: StrPath, limits: Limits | None = None) -> list[Call]:
     """Users' verification inputs, on the CPU.
 
     The file holds a tensor, a tuple of arguments, a dict of keyword arguments or

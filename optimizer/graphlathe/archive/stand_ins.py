@@ -10,10 +10,9 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from graphlathe.archive import grammar, schema
 from graphlathe.errors import InvalidProgram
+from graphlathe.torch_private import pytree
 
 
 class StandIn(OrderedDict[Any, Any]):

@@ -1,7 +1,6 @@
 """Decide, without torch and without reading the weights, whether an archive is safe to load."""
 
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -10,6 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from graphlathe.aliases import StrPath
 from graphlathe.archive import grammar, operators, schema
 from graphlathe.archive.container import HOW_TO_EXPORT, Container, open_container
 from graphlathe.errors import InvalidProgram
@@ -65,7 +65,7 @@ class Contents:
 
 
 def validate(
-    path: str | os.PathLike[str],
+    path: StrPath,
     limits: Limits | None = None,
     custom_namespaces: Collection[str] | None = None,
 ) -> ArchiveInfo:

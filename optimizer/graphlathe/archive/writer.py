@@ -1,7 +1,6 @@
 """Save a program as a .pt2 that stock `torch.export.load` opens."""
 
 import json
-import os
 import zipfile
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
+from graphlathe.aliases import StrPath
 from graphlathe.archive import serde
 from graphlathe.errors import InvalidProgram
 from graphlathe.measure import collector_paused
@@ -22,7 +22,7 @@ _MARKERS = {
 }
 
 
-def write(program: ExportedProgram, path: str | os.PathLike[str]) -> None:
+def write(program: ExportedProgram, path: StrPath) -> None:
     """Weights go from their own memory to the file, and shared ones are stored once."""
     with collector_paused():
         graph, samples = serde.serialize(program)

@@ -1,6 +1,6 @@
 """Splitting for an accelerator, from a job to its partitions' files."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from graphlathe.partition.summary import missing_operators, summarize
 from graphlathe.partition_report import Decomposition
 from graphlathe.profile import Profile, shipped_profile
 from graphlathe.rewrite import Runtime
-from graphlathe.runtimes import workshop
+from graphlathe.runtimes import onnx, workshop
 from graphlathe.runtimes.split import Step
 
 # These bring in operators, or tensors of a rank, that the upload did not have.
@@ -83,7 +83,7 @@ class AcceleratorSplit:
         # What pays in PyTorch on this device says nothing about any other runtime.
         in_torch = job.options.accelerator is None or self.profile.runtime == job.device == "cuda"
         runtime: Runtime = "torch" if in_torch else "onnxruntime"
-        quiet = replace(job, progress=lambda stage, fraction: None) if left_out else job
+        quiet = job.quiet() if left_out else job
         optimized = optimize_graph(quiet, runtime, options=options, keep=keep, timed=in_torch)
         job.progress("partition", 0.7)
         draft = Draft.open(job, optimized)
@@ -137,7 +137,7 @@ class AcceleratorSplit:
                 step.onnx = step.name
                 (folder / step.onnx).mkdir()
                 try:
-                    backends.convert_to_onnx(program, folder / step.onnx)
+                    onnx.convert(program, folder / step.onnx, {})
                 except Exception as error:  # The exporter raises every kind.
                     raise Unsupported(
                         f"{step.name} cannot be converted to ONNX: {workshop.reason(error)}. "

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
@@ -21,7 +20,7 @@ from graphlathe.partition.names import name_of
 from graphlathe.partition.pieces import export, extract
 from graphlathe.partition.plan import Piece, counted
 from graphlathe.runtimes import onnx, workshop
-from graphlathe.torch_private import OpOverload
+from graphlathe.torch_private import OpOverload, has_kernel
 
 log = logging.getLogger("graphlathe")
 _RANDOM = "it draws random numbers, which would be other numbers there"
@@ -57,7 +56,7 @@ def _has_cuda_kernel(target: OpOverload) -> bool:
     # A CPU-only build registers none, and can only be making a dry run.
     if torch.version.cuda is None and target.namespace == "aten":
         return True
-    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(target.name(), "CUDA")
+    return has_kernel(target, "CUDA")
 
 
 def onnx_refusals(flow: Flow, refused: dict[Node, str], scratch: Path) -> dict[Node, str]:
@@ -84,16 +83,6 @@ def onnx_refusals(flow: Flow, refused: dict[Node, str], scratch: Path) -> dict[N
             why = f"ONNX Runtime cannot run it ({failure[:160]})"
             found.update(dict.fromkeys(kinds[_kind(nodes[0])], why))
     return found
-
-
-def convert_to_onnx(program: ExportedProgram, folder: Path) -> None:
-    """The exporter's warnings are about its own internals."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        onnx.convert(program, folder, {})
-    finally:
-        logging.disable(before)
 
 
 def _kind(node: Node) -> str:
@@ -134,7 +123,7 @@ def _onnx_failure(graph: Graph, nodes: Sequence[Node], scratch: Path) -> str | N
         part = extract(flow, Piece("probe", True, flow.operators), numbers_cross=False)
         program = export(part, {}, None, [None] * len(part.inputs))
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            convert_to_onnx(program, Path(folder))
+            onnx.convert(program, Path(folder), {})
             onnx.start(Path(folder), {"runtime": "onnxruntime"})
     except Unsupported:
         raise

@@ -6,15 +6,15 @@ import weakref
 import zipfile
 from collections.abc import Callable
 from importlib import import_module
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from graphlathe import bundle
+from graphlathe.aliases import StrPath
 from graphlathe.errors import InvalidProgram
 
 
-def load(path: str | PathLike[str]) -> Callable[..., Any]:
+def load(path: StrPath) -> Callable[..., Any]:
     """A result (a .pt2 file, a bundle or its zip) as a callable with the original's signature.
 
     A bundle may hold native code, so load only those that you trust.

@@ -26,7 +26,7 @@ def build(job: Job) -> Delivery:
     if not any(entry.run for entry in field if entry.candidate.runtime == "aoti"):
         # What cannot be compiled whole may still be compiled in groups.
         options = job.options.model_copy(update={"format": "split", "accelerator": "fuser"})
-        field.append(_finished("fuser", split.build, replace(race.quiet(job), options=options)))
+        field.append(_finished("fuser", split.build, replace(job.quiet(), options=options)))
     return race.finish(job, field)
 
 

@@ -24,6 +24,7 @@ from torch.fx import GraphModule, Node
 from graphlathe.bundle import Output, Result, Signature, Value, View
 from graphlathe.errors import Unsupported
 from graphlathe.graph import editable
+from graphlathe.guards import argument_names
 from graphlathe.nodes import is_tensor, operand
 from graphlathe.runtimes import traced
 from graphlathe.runtimes.signature import STATE_FILE, arrange
@@ -53,7 +54,7 @@ def flatten(program: ExportedProgram, upload: ExportedProgram | None = None) -> 
     written value is a view of the input or buffer itself.
     """
     guards, examples = traced.input_guards(program), program.example_inputs
-    names = traced.argument_names(program)
+    names = argument_names(program)
     writes_in_place = _writes_in_place((upload or program).graph_module)
     if _writes_in_place(program.graph_module):
         program = program.run_decompositions({})

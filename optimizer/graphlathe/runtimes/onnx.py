@@ -1,5 +1,6 @@
 """Standard ONNX, run by ONNX Runtime or OpenVINO."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -46,7 +47,13 @@ def convert(program: ExportedProgram, folder: Path, settings: Mapping[str, Any])
     """Write a flat program. Its weights go beside the model, which lifts the 2 GB limit."""
     prepare()
     names = [f"result{index}" for index in range(len(program.graph_signature.user_outputs))]
-    exported = torch.onnx.export(program, dynamo=True, output_names=names, verbose=False)
+    # The exporter's warnings are about its own internals.
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        exported = torch.onnx.export(program, dynamo=True, output_names=names, verbose=False)
+    finally:
+        logging.disable(silenced)
     assert exported is not None
     exported.save(folder / MODEL, external_data=True)
 

@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 
 from graphlathe import bundle, runtimes
 from graphlathe.errors import Unsupported, VerificationFailed
@@ -47,8 +48,9 @@ def first_heat(job: Job, formats: Sequence[Compiled], plain: Sequence[Entry] = (
             found for found in _RUNTIMES[name] if (found, job.device) != ("openvino", "cuda")
         ]
         for runtime in entrants:
+            installed = all(map(find_spec, (runtime, "onnxscript")))
             try:
-                plans.append(Plan([runtime], optimize_graph(quiet(job), runtime)))
+                plans.append(Plan([runtime], optimize_graph(job.quiet(), runtime, timed=installed)))
             except VerificationFailed as error:
                 failed = Candidate(runtime=runtime, graph="optimized", failure=str(error))
                 field.append(Entry(failed))
@@ -99,15 +101,10 @@ def finish(job: Job, field: Sequence[Entry]) -> Delivery:
     return replace(delivery, candidates=[entry.candidate for entry in field])
 
 
-def quiet(job: Job) -> Job:
-    """The job with no progress reports, which would start over for each graph."""
-    return replace(job, progress=lambda stage, fraction: None)
-
-
 def _affordable(job: Job, leaders: list[Entry], budget: float) -> Iterator[Plan]:
     """Each leader's variants in turn, until their expected build times use up the budget."""
     deadline = time.perf_counter() + budget
-    queue = [(entry, variants(quiet(job), entry.plan)) for entry in leaders if entry.plan]
+    queue = [(entry, variants(job.quiet(), entry.plan)) for entry in leaders if entry.plan]
     while queue and time.perf_counter() < deadline:
         entry, remaining = queue.pop(0)
         if plan := next(remaining, None):

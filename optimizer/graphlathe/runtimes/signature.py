@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils import _pytree as pytree
 
 from graphlathe.archive import grammar, stand_ins
 from graphlathe.bundle import Input, Output, Result, Signature, Value
 from graphlathe.errors import GraphlatheError, InvalidProgram
+from graphlathe.torch_private import pytree
 
 STATE_FILE = "state.pt"
 _REMEMBERED_SHAPES = 1024

@@ -1,19 +1,18 @@
 """Reads what a `Signature` says of inputs and tensors off a traced program."""
 
-import re
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.utils._sympy.printers import PythonPrinter
 
 from graphlathe import bundle
 from graphlathe.bundle import Symbol
+from graphlathe.guards import spellings
 from graphlathe.nodes import is_tensor
+from graphlathe.torch_private import PythonPrinter, pytree
 from graphlathe.torch_private import guards as guard_code
-from graphlathe.torch_private import pytree
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -54,14 +53,6 @@ def input_symbols(leaves: list[Node], ranges: dict[Any, Any]) -> dict[str, Symbo
     return symbols
 
 
-def argument_names(program: ExportedProgram) -> list[str]:
-    """The names of the positional arguments, then of the keywords."""
-    args, kwargs = _numbered_arguments(program)
-    call = program.module_call_graph[0].signature
-    names = (call and call.forward_arg_names) or [f"arg_{index}" for index in range(len(args))]
-    return [*names[: len(args)], *kwargs]
-
-
 def named_tuples(*trees: Any) -> dict[str, list[str]]:
     found = {}
     for tree in trees:
@@ -72,29 +63,12 @@ def named_tuples(*trees: Any) -> dict[str, list[str]]:
     return found
 
 
-def _numbered_arguments(program: ExportedProgram) -> Any:
-    spec = program.call_spec.in_spec
-    return spec.unflatten(range(spec.num_leaves))
-
-
 def input_guards(program: ExportedProgram) -> list[str]:
     """The tracer's conditions, with each way that it has to name leaf N as `L['inputs'][N]`."""
-    args, kwargs = _numbered_arguments(program)
-    named = dict(zip(argument_names(program), (*args, *kwargs.values()), strict=True))
-    flat = list(range(program.call_spec.in_spec.num_leaves))
-    scopes = [{"args": args, "kwargs": kwargs, "flat_args": flat}, named]
-    sources = {
-        f"L{pytree.keystr(path)}": index
-        for scope in scopes
-        for path, index in pytree.tree_leaves_with_path(scope)
-    }
-    # `*rest` is exported as the arguments `rest_0`, `rest_1`..., and guarded as `rest[0]`...
-    for source, index in list(sources.items()):
-        sources.setdefault(re.sub(r"^(L\['\w+)_(\d+)'\]", r"\1'][\2]", source), index)
-    guards = []
+    guards, sources = [], spellings(program)
     for guard in guard_code(program):
-        for source in sorted(sources, key=len, reverse=True):
-            guard = guard.replace(source, f"\0[{sources[source]}]")
+        for source, index in sources.items():
+            guard = guard.replace(source, f"\0[{index}]")
         guards.append(guard.replace("\0", "L['inputs']"))
     return guards
 
