@@ -110,7 +110,7 @@ def peer_calls(result: graphlathe.Result, precision: str) -> Calls:
     # On a CPU, only matrix products are autotuned. Nearly every model ends in one or two.
     operators = [node.operator for node in result.report.graphs.before]
     has_products = operators.count("aten.linear") + operators.count("aten.matmul") > 2
-    close = times.get(("aoti", ""), math.inf) <= WORTH_AUTOTUNING * min(times.values())
+    close = times.get(("aoti", ""), math.inf) <= WORTH_AUTOTUNING * min(times.values(), default=0)
     if "autotuned" in winner.settings or (close and has_products):
         extra["autotuned"] = {"precision": precision, "autotune": True}
     for name, settings in extra.items():
@@ -144,7 +144,8 @@ def compare(name: str, given: argparse.Namespace, peak: float) -> dict[str, Any]
         path, format="fastest", precision=given.precision, tuning_seconds=given.tuning_seconds
     )
     report, (args, kwargs) = result.report, read(path).program.example_inputs
-    peers = peer_calls(result, given.precision)
+    if not (peers := peer_calls(result, given.precision)):
+        raise RuntimeError("no peer's outputs match the upload's")
     theirs = take_turns(list(peers.values()), "cpu", given.seconds / 2, least=5)
     medians = dict(zip(peers, map(statistics.median, theirs), strict=True))
     finalists = [

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from graphlathe.engine import Result, optimize
     from graphlathe.runtimes import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Client",
     "GraphlatheError",

@@ -24,6 +24,7 @@ RULES: dict[str, dict[str, str]] = {
         "batch-norm": "Fold batch norm into a convolution or linear, or into a scale and shift.",
         "fold-scales": "Fold per-channel scales and shifts into the layer before or after.",
         "fold-pads": "Fold explicit zero padding into convolutions.",
+        "dead-taps": "Drop the parts of a kernel that only ever read padding.",
         "merge-branches": "Turn summed parallel branches into one convolution.",
         "merge-linear": "Merge consecutive linear maps where that is cheaper.",
         "cheaper-side": "Move a 1x1 convolution or linear across resizing, pooling or a cat.",

@@ -110,4 +110,5 @@ def rows_that_see(graph: Graph, mask: Node | None) -> Node | None:
     """
     if mask is None or ((held := known(mask)) is not None and not held.isneginf().all(-1).any()):
         return None
-    return graph.fold(aten.ne.Scalar, graph.fold(aten.amax.default, mask, [-1], True), -math.inf)
+    # Not by the row's maximum, which OpenVINO never lets be minus infinity.
+    return graph.fold(aten.any.dim, graph.fold(aten.ne.Scalar, mask, -math.inf), -1, True)

@@ -168,10 +168,12 @@ class Inputs:
             return self._resample(sample, sizes)
         if value(node).dtype == torch.uint8:
             return torch.randint(256, sizes, generator=self._random)
-        # Probably a mask: keep its start, so that something is left to attend to.
+        # Probably a mask. Pad it on the right, or on the left as for generating text.
         mask = torch.ones(sizes, dtype=torch.int64)
-        if variety and sizes:
-            mask[..., 1 + sizes[-1] // (variety + 1) :] = 0
+        if variety == 1 and sizes:
+            mask[..., 1 + sizes[-1] // 2 :] = 0
+        elif variety and sizes:
+            mask[..., : sizes[-1] // 3] = 0
         return mask
 
     def _resample(self, sample: torch.Tensor, sizes: list[int]) -> torch.Tensor:

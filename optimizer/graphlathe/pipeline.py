@@ -39,10 +39,6 @@ def _changes_interface(context: Context) -> bool:
     return bool(context.options.channels_last or context.options.shuffle_inputs)
 
 
-def _runs_whole(context: Context) -> bool:
-    return context.eager and context.options.format != "split"
-
-
 PIPELINE = [
     Pass("interface", change_interface, _changes_interface, required=True),
     Pass("simplify", simplify),
@@ -59,8 +55,8 @@ PIPELINE = [
     Pass("layout", layout, lambda c: c.eager or c.target == "edge", lowers=True),
     Pass("tidy", simplify, lowers=True),
     Pass("kernels", select_kernels, lambda c: c.eager and c.target == "cpu", lowers=True),
-    Pass("memory", reuse_memory, _runs_whole, lowers=True),
-    Pass("no-gradients", refuse_gradients, _runs_whole, required=True),
+    Pass("memory", reuse_memory, lambda c: c.runs_whole, lowers=True),
+    Pass("no-gradients", refuse_gradients, lambda c: c.runs_whole, required=True),
 ]
 
 

@@ -51,6 +51,11 @@ class Context:
         return self.runtime == "torch" and self.target != "edge"
 
     @property
+    def runs_whole(self) -> bool:
+        """Whether it is eager, with no part left for an accelerator to take."""
+        return self.eager and self.options.format != "split"
+
+    @property
     def on_openvino(self) -> bool:
         return self.runtime == "openvino" and self.target == "cpu"
 

@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from graphlathe import __version__
+from graphlathe.errors import Unsupported
 from graphlathe.files import replacing
 from graphlathe.graph import Graph
 from graphlathe.hardware import cpu_name
@@ -99,7 +100,7 @@ class Tuner:
             try:
                 call = bench.prepare(region)
                 call()
-            except (RuntimeError, IndexError) as error:
+            except (RuntimeError, IndexError, Unsupported) as error:
                 log.debug("%s does not run here: %s", name, error)
             else:
                 calls[name] = call

@@ -167,7 +167,7 @@ def test_a_cache_that_is_written_under_another_name_carries_over(registered):
 
 
 def test_gathering_windows_is_not_a_transpose(monkeypatch):
-    def product_if_offered(self, key, versions, bench):
+    def product_if_offered(self, key, versions, bench=None):
         return "oneDNN matrix product" if "oneDNN matrix product" in versions else None
 
     monkeypatch.setattr(tuning.Tuner, "choose", product_if_offered)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
@@ -173,6 +174,10 @@ fires("fold-pads", "even", lambda s, x: s.c(F.pad(x, (1, 1, 2, 2))), IMAGE, {"co
 fires("fold-pads", "unread end", lambda s, x: s.c(F.pad(x, (1, 0, 1, 0))), IMAGE, {"constant_pad_nd": 0}, c=conv(padding=0, stride=2))
 declines("fold-pads", "uneven", lambda s, x: s.c(F.pad(x, (0, 1, 0, 1))), IMAGE, "differs", c=conv(padding=0, stride=2))
 declines("fold-pads", "ones", lambda s, x: s.c(F.pad(x, (1, 1), value=1)), IMAGE, "not zeros", c=conv())
+fires("dead-taps", "dilated past the image", lambda s, x: s.c(x), [(2, 4, 6, 7)], {"convolution": 1}, c=conv(dilation=6, padding=6))
+fires("dead-taps", "strided", lambda s, x: s.c(x), [(2, 4, 3, 1)], {"convolution": 1}, c=conv(kernel=9, stride=2, groups=4))
+declines("dead-taps", "a tap just reaches", lambda s, x: s.c(x), [(2, 4, 7, 7)], c=conv(dilation=6, padding=6))
+declines("dead-taps", "dead on one side", lambda s, x: s.c(x), [(2, 4, 2, 2)], c=conv(stride=2))
 fires("merge-branches", "three", lambda s, x: s.n(x) + s.a(x) + s.b(x) + x, IMAGE, {"convolution": 1, "add": 0}, DYNAMIC, a=conv(dilation=2, padding=2), b=conv(kernel=1, groups=2), n=norm2d(4))
 declines("merge-branches", "dilations", lambda s, x: s.a(x) + s.b(x), IMAGE, "centre", a=conv(), b=conv(dilation=2, padding=2))
 declines("merge-branches", "cross", lambda s, x: s.a(x) + s.b(x), IMAGE, "more work", a=nn.Conv2d(4, 4, (1, 5), padding=(0, 2)), b=nn.Conv2d(4, 4, (5, 1), padding=(2, 0)))
@@ -306,3 +311,16 @@ def test_relu_is_fused_on_request():
     net = Net(lambda s, x: s.a((s.b(y := s.a(x).relu()) + y).relu()), a=conv(), b=conv())
     done = Optimized(net, image(), enable=["conv-kernel", "fused-relu"], disable=["memory"])
     assert done.operators["relu"] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "left"), [({}, 0), ({"portable": True}, 1), ({"target": "edge"}, 1)]
+)
+def test_quantized_weights_are_widened_for_pytorch_alone(options, left):
+    def function(s, x):
+        widen = torch.ops.quantized_decomposed.dequantize_per_tensor
+        return F.conv2d(x, widen(s.codes, 0.01, 3, -128, 127, torch.int8))
+
+    codes = torch.randint(-128, 128, (4, 4, 3, 3), dtype=torch.int8)
+    done = Optimized(Net(function, codes=codes), image(), **options)
+    assert done.operators["dequantize_per_tensor"] == left

@@ -9,9 +9,13 @@ import graphlathe
 from graphlathe import Options
 from graphlathe.functional import functionalize
 from graphlathe.passes.openvino import for_openvino
+from graphlathe.pipeline import PIPELINE, finish_region
 from graphlathe.program import Program
 from graphlathe.rewrite import Context
-from tests.engine.harness import Net, conv
+from graphlathe.runtimes import onnx
+from graphlathe.runtimes.regions import OnOpenVINO
+from graphlathe.tuning import Tuner
+from tests.engine.harness import Net, conv, operators
 
 
 def resized(**settings):
@@ -50,6 +54,7 @@ def some_rows_hidden(x):
         (resized(scale_factor=2, align_corners=True), None),
         (nn.Sequential(resized(scale_factor=2), nn.Conv2d(6, 2, 3)), None),
         (from_rows(lambda s, x: s.c(x.tanh())), "stay-channels-last"),
+        (from_rows(lambda s, x: s.c(F.pixel_shuffle(x, 1))), "stay-channels-last"),
         (from_rows(lambda s, x: s.c(x)), None),
         (from_rows(lambda s, x: x.tanh()), None),
         (attention(scale=0.01), "plain-attention"),
@@ -71,6 +76,52 @@ def test_rules_fire_or_decline_and_outputs_hold(net, rule):
     for_openvino(program.graph, context)
     assert [event.rule for event in context.report.rewrites] == ([rule] if rule else [])
     torch.testing.assert_close(program.export().module()(x[1:]), net(x[1:]), rtol=1e-4, atol=1e-4)
+
+
+def for_runtime(net, *inputs, tuner=None):
+    program = Program.open(functionalize(torch.export.export(net, inputs)), {})
+    context = Context(Options(), "cpu", "openvino", tuner, OnOpenVINO, finish_region)
+    for step in PIPELINE:
+        if step.applies(context):
+            context.report.name = step.name
+            step.run(program.graph, context)
+    return program.export()
+
+
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("ours", [False, True])
+def test_queries_that_see_no_key_give_zeros_on_each_runtime(tmp_path, ours, additive):
+    def function(s, x, mask):
+        for layer in (s.a, s.b):
+            q, k, v = (p.unflatten(-1, (2, 64)).transpose(1, 2) for p in layer(x).chunk(3, -1))
+            heads = F.scaled_dot_product_attention(q, k, v, mask)
+            x = x + s.out(heads.transpose(1, 2).flatten(2))
+        return x
+
+    net = Net(function, a=nn.Linear(128, 384), b=nn.Linear(128, 384), out=nn.Linear(128, 128))
+    inputs = [torch.randn(2, 32, 128), torch.ones(2, 1, 32, 32, dtype=torch.bool).tril(-1)]
+    inputs[1] = inputs[1].float().log() if additive else inputs[1]
+    program = for_runtime(net, *inputs) if ours else torch.export.export(net, tuple(inputs))
+    onnx.convert(program, tmp_path, {})
+    for runtime in onnx.RUNTIMES:
+        (result,) = onnx.start(tmp_path, {"runtime": runtime})(inputs)
+        torch.testing.assert_close(result, net(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_norm_is_not_folded_into_a_tied_table(tied):
+    parts = {"table": nn.Embedding(50, 8), "norm": nn.LayerNorm(8), "out": nn.Linear(8, 50)}
+    net = Net(lambda s, ids: s.out(s.norm(s.table(ids))), **parts)
+    if tied:
+        net.out.weight = net.table.weight
+    stored = for_runtime(net, torch.arange(6)[None]).state_dict.values()
+    assert sorted(held.numel() for held in stored) == ([8, 8, 50, 400] if tied else [50, 400, 400])
+
+
+def test_a_region_that_openvino_cannot_run_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHLATHE_CACHE_DIR", str(tmp_path))
+    net, x = conv(3, 8, stride=2).bfloat16(), torch.randn(1, 3, 8, 8).bfloat16()
+    assert operators(for_runtime(net, x, tuner=Tuner("cpu", 60)))["permute"] == 0
 
 
 @pytest.fixture(scope="module")

@@ -149,3 +149,18 @@ def test_a_backward_pass_fails_loudly():
     output = of(torch.mul, (torch.ones(2), torch.ones(2)))(x, x)
     with pytest.raises(RuntimeError, match="no backward pass"):
         (output + x).sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_an_input_that_refuses_nan_takes_every_other_value(dtype):
+    plain = of(torch.add, (torch.ones(3, dtype=dtype), torch.ones(3, dtype=dtype)))
+    x, y = plain.signature.inputs
+    guarded = {"inputs": [x.model_copy(update={"refuses_nan": True}), y]}
+    run = Restored(plain.call, plain.signature.model_copy(update=guarded))
+    fine = torch.tensor([-torch.inf, torch.finfo(dtype).max, -1], dtype=dtype)
+    assert torch.equal(run(fine, torch.zeros_like(fine)), fine)
+    nan = torch.full_like(fine, torch.nan)
+    assert run(fine, nan).isnan().all()
+    for refused in (nan, nan.copysign(fine), -fine):
+        with pytest.raises(InvalidInputs, match="x holds NaN or infinity"):
+            run(refused, fine)

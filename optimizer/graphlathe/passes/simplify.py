@@ -75,8 +75,10 @@ def _identity(given: Any) -> Any:
 
 def _fold_constants(graph: Graph, context: Context) -> None:
     allowance = MOST_TOTAL_GROWTH
+    # Converters and compilers need quantized weights. PyTorch would widen them at every call.
+    widen = context.runs_whole and not context.options.portable
     for node in graph.nodes:
-        if is_erased(node) or not _foldable(node):
+        if is_erased(node) or not _foldable(node, widen):
             continue
         results = tensors_in(node)
         read = stored_bytes(node.all_input_nodes)
@@ -97,12 +99,13 @@ def _fold_constants(graph: Graph, context: Context) -> None:
             graph.replace({old: graph.constant(new.contiguous()) for old, new in items.items()})
 
 
-def _foldable(node: Node) -> bool:
-    target = op(node)
-    # An expand is free, so it is folded only as part of what reads it. Quantized weights stay so.
-    if not isinstance(target, OpOverload) or target.namespace != "aten" or not is_pure(node):
+def _foldable(node: Node, widen: bool) -> bool:
+    target, name = op(node), operator_name(node)
+    # An expand is free, so it is folded only as part of what reads it.
+    if not isinstance(target, OpOverload) or target is aten.expand.default or not is_pure(node):
         return False
-    if target is aten.expand.default or "quantize" in operator_name(node):
+    plain = target.namespace == "aten" and "quantize" not in name
+    if not plain and not (widen and name.startswith("quantized_decomposed.dequantize")):
         return False
     results = tensors_in(node)
     if not results or not all(is_static(list(map(expression, r.shape))) for r in results):

@@ -45,7 +45,10 @@ def prepare() -> None:
 
 def convert(program: ExportedProgram, folder: Path, settings: Mapping[str, Any]) -> None:
     """Write a flat program. Its weights go beside the model, which lifts the 2 GB limit."""
+    from graphlathe.runtimes.blind_rows import zero_blind_rows  # Loading a bundle needs no graphs.
+
     prepare()
+    zero_blind_rows(program)
     names = [f"result{index}" for index in range(len(program.graph_signature.user_outputs))]
     # The exporter's warnings are about its own internals.
     silenced = logging.root.manager.disable
@@ -101,6 +104,8 @@ def _package(name: str) -> Any:
 def _array(leaf: Any) -> np.ndarray:
     if not isinstance(leaf, torch.Tensor):
         return np.asarray(leaf)
+    if leaf.dtype == torch.bfloat16:
+        raise Unsupported("ONNX Runtime and OpenVINO are called through NumPy, without bfloat16")
     return leaf.contiguous().numpy(force=True)
 
 

@@ -17,6 +17,7 @@ from graphlathe.torch_private import pytree
 
 STATE_FILE = "state.pt"
 _REMEMBERED_SHAPES = 1024
+_HALF_INFINITY = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80}
 
 FlatCall = Callable[[list[Any]], Sequence[Tensor]]
 
@@ -56,7 +57,8 @@ class Restored:
         self._output_tree = _load_tree(signature.output_tree, signature.named_tuples)
         args, kwargs = self._input_tree.unflatten(range(len(signature.inputs)))
         self._positional = signature.argument_names[: len(args)]
-        self._plain = not kwargs and all(isinstance(arg, int) for arg in args)
+        self._names = set(signature.argument_names)
+        self._nested = not all(isinstance(arg, int) for arg in (*args, *kwargs.values()))
         self._passed = [i for i, leaf in enumerate(signature.inputs) if leaf.kind != "constant"]
         self._no_nan = [i for i, leaf in enumerate(signature.inputs) if leaf.refuses_nan]
         self._writes = [(i, r.writes) for i, r in enumerate(signature.results) if r.writes]
@@ -65,7 +67,7 @@ class Restored:
         self._accepted: dict[tuple[Any, ...], list[int]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        simple = self._plain and not kwargs and len(args) == len(self._positional)
+        simple = not self._nested and not kwargs and len(args) == len(self._names)
         leaves = args if simple else self._leaves(args, kwargs)
         flat = self._admit(leaves)
         tracked = [leaf for leaf in flat if isinstance(leaf, Tensor) and leaf.requires_grad]
@@ -85,11 +87,13 @@ class Restored:
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         names = self.signature.argument_names
         given = dict(zip(names, args, strict=False)) | kwargs
-        if len(args) + len(kwargs) != len(names) or given.keys() != set(names):
+        if len(args) + len(kwargs) != len(names) or given.keys() != self._names:
             raise InvalidInputs(
                 f"expected the arguments ({', '.join(names)}), but got {len(args)} positional"
                 + (f" and {', '.join(kwargs)}" if kwargs else "")
             )
+        if not self._nested:
+            return [given[name] for name in names]
         positional = tuple(given.pop(name) for name in self._positional)
         try:
             return self._input_tree.flatten_up_to((positional, given))
@@ -265,13 +269,22 @@ def _check_kind(described: Input, leaf: Any) -> None:
 
 def _check_no_nan(described: Input, leaf: Tensor) -> None:
     """Minus infinity passes, since masks hold it."""
-    # torch would wake its own threads, which then spin beside the runtime's.
-    values = leaf.numpy(force=True) if leaf.is_cpu and leaf.dtype != torch.bfloat16 else leaf
-    if leaf.numel() and not values.max() < math.inf:
+    if leaf.numel() and not _below_infinity(leaf):
         raise InvalidInputs(
             f"{described.name} holds NaN or infinity, which this runtime would not pass on as the "
             "original does. Optimize again with such inputs, or use format 'pt2'."
         )
+
+
+def _below_infinity(leaf: Tensor) -> bool:
+    if not leaf.is_cpu:
+        return bool(leaf.max() < math.inf)
+    # In NumPy, since torch would wake its own threads, which then spin beside the runtime's.
+    if (infinity := _HALF_INFINITY.get(leaf.dtype)) is None:
+        return bool(leaf.numpy(force=True).max() < math.inf)
+    # NumPy compares halves one by one. As integers, a NaN is past the infinity of its sign.
+    bits = leaf.view(torch.int16).numpy(force=True)
+    return bool(bits.max() < infinity and bits.view("uint16").max() <= infinity | 0x8000)
 
 
 def _check_unshared(written: int, inputs: list[Input], leaves: Sequence[Any]) -> None:

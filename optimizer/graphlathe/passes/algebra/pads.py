@@ -1,9 +1,12 @@
-"""Folds explicit zero padding into convolutions."""
+"""Folds explicit zero padding into convolutions, and drops taps that read nothing else."""
+
+from dataclasses import replace
 
 from torch.fx import Node
 
 from graphlathe.graph import Decline, Graph
-from graphlathe.nodes import arguments, aten, op, operand, shape
+from graphlathe.layers import layer_of
+from graphlathe.nodes import arguments, aten, is_static, op, operand, shape
 from graphlathe.rewrite import Context, Rules
 
 RULES = Rules()
@@ -34,3 +37,27 @@ def fold_pad(graph: Graph, node: Node, context: Context) -> Node | None:
         ):
             raise Decline("the padding differs between the two sides")
     return graph.again(node, input=x, padding=padding)
+
+
+@RULES.add("dead-taps", aten.convolution.default)
+def dead_taps(graph: Graph, node: Node, context: Context) -> Node | None:
+    """On an image smaller than a kernel's reach, the outer taps read nothing but padding."""
+    layer = layer_of(node)
+    if layer is None or layer.transposed or not is_static(sizes := shape(layer.x)[2:]):
+        return None
+    weight, padding = layer.weight, list(layer.padding)
+    for axis, (size, results) in enumerate(zip(sizes, shape(node)[2:], strict=True)):
+        taps, step = layer.kernel[axis], layer.dilation[axis]
+        # The first tap at the last position, and the last tap at the first, come nearest.
+        before = padding[axis] - (results - 1) * layer.stride[axis]
+        after = (taps - 1) * step - padding[axis] - (size - 1)
+        dead = min(-(-min(before, after) // step), (taps - 1) // 2, padding[axis] // step)
+        if dead > 0:
+            weight = weight.narrow(axis + 2, dead, taps - 2 * dead)
+            padding[axis] -= dead * step
+    if weight is layer.weight:
+        return None
+    dilation = tuple(
+        d if k > 1 else 1 for d, k in zip(layer.dilation, weight.shape[2:], strict=True)
+    )
+    return replace(layer, weight=weight, padding=tuple(padding), dilation=dilation).emit(graph)

@@ -97,12 +97,18 @@ def norm_weights(graph: Graph, node: Node, context: Context) -> Replacement | No
         return None
     # Fused norm kernels apply their weights for free, and some are slower without them.
     apart = context.target == "edge" or op(node) is aten.rms_norm.default
-    apart |= context.on_openvino and op(node) is aten.layer_norm.default
+    if context.on_openvino and op(node) is aten.layer_norm.default:
+        apart = not any(map(_shares_its_weight, node.users))
     if not apart and not context.forces("fold-scales"):
         return None
     axis, scale, shift = found
     bare = graph.again(node, weight=None, **({"bias": None} if shift is not None else {}))
     return _into_later(graph, node, bare, axis, scale, shift)
+
+
+def _shares_its_weight(reader: Node) -> bool:
+    """Folding into an output layer that is tied to the embedding would store that table twice."""
+    return layer_of(reader) is not None and len(operand(reader, 1).users) > 1
 
 
 def _candidate_axes(affine: Affine) -> list[int]:

@@ -41,9 +41,10 @@ def _spell_out(graph: Graph, node: Node, operands: list[Node]) -> Node:
     result = graph.call(aten.matmul.default, graph.call(aten.softmax.int, scores, -1), values)
     if seeing is None:
         return result
-    # Behind the transpose that merges the heads, so that it stays within the fused kernel.
-    merged = (graph.move_axis(x, 1, 2) for x in (result, seeing))
-    return graph.move_axis(graph.call(aten.mul.Tensor, *merged), 2, 1)
+    # Behind the transpose that merges the heads, so that the fused kernel keeps that. OpenVINO
+    # crashes on a product here, if two layers share its factor.
+    merged = (graph.move_axis(x, 1, 2) for x in (seeing, result))
+    return graph.move_axis(graph.call(aten.where.ScalarOther, *merged, 0.0), 2, 1)
 
 
 def _projected_apart(

@@ -91,7 +91,8 @@ def _wants_channels_last(x: Node) -> bool:
 
 
 def _keeps_the_layout(x: Node) -> bool:
-    return is_elementwise(x) or is_spatial(x) or op(x) is aten.cat.default
+    moves = op(x) in (aten.cat.default, aten.pixel_shuffle.default)
+    return moves or is_elementwise(x) or is_spatial(x)
 
 
 @RULES.add("norm-by-channel", aten.group_norm.default)
