@@ -22,7 +22,7 @@ from benchmarks.common import print_columns, print_header, print_row
 from benchmarks.models import export_once, exported
 from tests.service.processes import GRAPHLATHE, Server, until
 
-DEFAULT = ["squeezenet1_1", "resnet50", "swin_tiny", "diffusion_unet", "gigabytes-2"]
+DEFAULT = ["squeezenet1_1", "resnet50", "swin_tiny", "gigabytes-2"]
 INTERFACES, TARGETS = ["library", "CLI", "REST"], ["edge", "cpu"]
 LIBRARY = "import sys, graphlathe; graphlathe.optimize(*sys.argv[1:3], target=sys.argv[3])"
 BARE = (
