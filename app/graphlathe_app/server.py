@@ -53,7 +53,7 @@ class _BoundedHeaders(HttpToolsProtocol):
 
     _head: int | None = 0
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         if self._head is not None:
             self._head += len(data)
         super().data_received(data)

@@ -65,6 +65,9 @@ class Input(_Part):
     refuses_nan: bool = Field(
         default=False, description="The runtime would treat a NaN in it unlike the original."
     )
+    indices: tuple[int, int] | None = Field(
+        default=None, description="The least and greatest values that the original can look up."
+    )
 
 
 class Symbol(_Part):

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Node
 
 from graphlathe.aliases import Call
@@ -18,10 +18,11 @@ from graphlathe.pins import memory_order
 from graphlathe.torch_private import expression, pytree, traced_size
 
 Sizes = dict[sympy.Symbol, int]
-_KEEP_VALUES = {
-    *("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "expand", "slice", "select"),
+_KEEP_ALL_VALUES = {
+    *("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "expand"),
     *("permute", "transpose", "clone", "_to_copy", "cat"),
 }
+_KEEP_SOME_VALUES = {*_KEEP_ALL_VALUES, "slice", "select"}
 
 
 class Inputs:
@@ -29,14 +30,10 @@ class Inputs:
 
     def __init__(self, program: ExportedProgram, sample: Call | None):
         self._program = program
-        specs = program.graph_signature.input_specs
-        nodes = program.graph.find_nodes(op="placeholder")
-        pairs = [
-            (n, s) for n, s in zip(nodes, specs, strict=True) if s.kind == InputKind.USER_INPUT
-        ]
-        self._nodes = [node for node, _ in pairs]
-        self._fixed = [getattr(spec.arg, "value", None) for _, spec in pairs]
-        self._sample = self.leaves(sample) if sample else [None] * len(pairs)
+        specs = user_inputs(program)
+        self._nodes = list(specs)
+        self._fixed = [getattr(spec.arg, "value", None) for spec in specs.values()]
+        self._sample = self.leaves(sample) if sample else [None] * len(specs)
         self._random = torch.Generator().manual_seed(0)
 
     def leaves(self, call: Call) -> list[Any]:
@@ -129,7 +126,7 @@ class Inputs:
         like = value(node)
         sample = sample.detach().cpu() if sample is not None and sample.numel() else None
         # These kernels read outside the image if a box names one that the batch lacks.
-        boxes = any("roi_" in operator_name(r) and operand(r, 1) is x for x, r in _readers(node))
+        boxes = any("roi_" in operator_name(r) and operand(r, 1) is x for x, r in readers(node))
         if boxes and sample is None:
             made = torch.arange(sizes[-1]).expand(sizes)
         elif sample is not None and (variety == 0 or boxes):
@@ -196,19 +193,27 @@ def _table_rows(node: Node) -> int | None:
     """The length of the shortest table that the values of `node` index."""
     rows = [
         shape(operand(reader))[0]
-        for indices, reader in _readers(node)
+        for indices, reader in readers(node)
         if reader.target is aten.embedding.default and operand(reader, 1) is indices
     ]
     return min((count for count in rows if isinstance(count, int)), default=None)
 
 
-def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each rearranged copy of `node`, with each of its readers."""
+def user_inputs(program: ExportedProgram) -> dict[Node, InputSpec]:
+    nodes = program.graph.find_nodes(op="placeholder")
+    pairs = zip(nodes, program.graph_signature.input_specs, strict=True)
+    return {node: spec for node, spec in pairs if spec.kind == InputKind.USER_INPUT}
+
+
+def readers(node: Node, whole: bool = False) -> Iterator[tuple[Node, Node]]:
+    """Each rearranged copy of `node`, or unless `whole` of a part, with each of its readers."""
+    copies = _KEEP_ALL_VALUES if whole else _KEEP_SOME_VALUES
     pending, seen = [node], {node}
     while pending:
         source = pending.pop()
         for reader in source.users:
             yield source, reader
-            if operator_name(reader).removeprefix("aten.") in _KEEP_VALUES and reader not in seen:
+            kept = operator_name(reader).removeprefix("aten.") in copies
+            if kept and reader not in seen and value(reader).dtype != torch.bool:
                 seen.add(reader)
                 pending.append(reader)

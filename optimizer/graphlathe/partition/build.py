@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from graphlathe.measure import paired
 from graphlathe.partition.accelerate import AcceleratorSplit
 from graphlathe.partition.fuse import FusionSplit
 from graphlathe.report import Verification
-from graphlathe.runtimes import aoti, pt2
-from graphlathe.runtimes.split import USAGE, Step
+from graphlathe.runtimes import aoti, pt2, split
+from graphlathe.runtimes.refusals import with_refusals
 from graphlathe.runtimes.turns import take_turns
 from graphlathe.verify import Checker, OutOfBounds
 
@@ -39,10 +40,13 @@ def build(job: Job) -> Delivery:
     manifest = bundle.Manifest(
         format="split",
         needs=needs,
-        usage=USAGE,
+        usage=split.USAGE,
         signature=draft.flat.signature,
         details=wiring.model_dump(exclude_none=True),
     )
+    if any(step.onnx or step.kernel for step in wiring.steps):
+        fresh = partial(split.load, folder, manifest)
+        manifest.signature = with_refusals(job, manifest.signature, fresh, optimized.interface)
     bundle.write(folder, manifest)
     delivery.needs = list(dict.fromkeys([*pt2.needs(job, optimized), *needs.lines()]))
 
@@ -58,7 +62,7 @@ def build(job: Job) -> Delivery:
     return delivery
 
 
-def _needs(job: Job, steps: list[Step]) -> bundle.Needs:
+def _needs(job: Job, steps: list[split.Step]) -> bundle.Needs:
     if any(step.kernel for step in steps):
         return aoti.needs({}, torch.device(job.device))
     return bundle.Needs(

@@ -19,6 +19,7 @@ from graphlathe.report import Candidate
 from graphlathe.rewrite import Runtime
 from graphlathe.runtimes import entries
 from graphlathe.runtimes.entries import Compiled, Entry, Plan, describe
+from graphlathe.runtimes.refusals import with_refusals
 from graphlathe.runtimes.turns import take_turns
 from graphlathe.runtimes.variants import variants
 
@@ -130,10 +131,9 @@ def _median(entry: Entry) -> float:
 def _bundle(job: Job, winner: Entry) -> Delivery:
     """Seal the winner, then check and time it as a user would load it."""
     assert winner.plan and winner.folder and winner.manifest and winner.fresh
-    inputs = winner.manifest.signature.inputs
-    for index in job.checker.mistreats_nan(winner.fresh, winner.changes):
-        inputs[index] = inputs[index].model_copy(update={"refuses_nan": True})
-    manifest = bundle.write(winner.folder, winner.manifest)
+    manifest = winner.manifest
+    manifest.signature = with_refusals(job, manifest.signature, winner.fresh, winner.changes)
+    bundle.write(winner.folder, manifest)
     loaded = runtimes.load(winner.folder)
     verification = job.checker.check(lambda: loaded, winner.changes)
     calls = [job.bind(job.checker.upload_module()), job.bind(loaded, winner.changes)]

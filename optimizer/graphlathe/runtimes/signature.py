@@ -61,6 +61,7 @@ class Restored:
         self._nested = not all(isinstance(arg, int) for arg in (*args, *kwargs.values()))
         self._passed = [i for i, leaf in enumerate(signature.inputs) if leaf.kind != "constant"]
         self._no_nan = [i for i, leaf in enumerate(signature.inputs) if leaf.refuses_nan]
+        self._indices = [(i, x.indices) for i, x in enumerate(signature.inputs) if x.indices]
         self._writes = [(i, r.writes) for i, r in enumerate(signature.results) if r.writes]
         self._strides = [r.strides and tuple(r.strides) for r in signature.results]
         # For each accepted set of shapes and strides, the inputs that need rearranging.
@@ -120,6 +121,8 @@ class Restored:
             ]
         for index in self._no_nan:
             _check_no_nan(inputs[index], leaves[index])
+        for index, (least, most) in self._indices:
+            _check_indices(inputs[index], leaves[index], least, most)
         for _, place in self._writes:
             if place.source == "input":
                 _check_unshared(place.index, inputs, leaves)
@@ -265,6 +268,15 @@ def _check_kind(described: Input, leaf: Any) -> None:
         raise InvalidInputs(f"{name} must be on {described.device}, not {leaf.device}")
     elif leaf.ndim != len(described.shape):
         raise InvalidInputs(f"{name} must have shape {described.shape}, not {list(leaf.shape)}")
+
+
+def _check_indices(described: Input, leaf: Tensor, least: int, most: int) -> None:
+    values = leaf.numpy(force=True)
+    if values.size and not least <= values.min() <= values.max() <= most:
+        raise InvalidInputs(
+            f"{described.name} is looked up in a table, so it must hold {least} to {most}, "
+            f"not {values.min()} to {values.max()}"
+        )
 
 
 def _check_no_nan(described: Input, leaf: Tensor) -> None:
