@@ -47,7 +47,7 @@ class Plan:
         return "optimized" if self.optimized else "uploaded"
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     """A candidate. With `run` it can be timed; with `manifest` or `finished`, delivered."""
 

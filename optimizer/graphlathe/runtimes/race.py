@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from operator import itemgetter
 
 from graphlathe import bundle, runtimes
 from graphlathe.errors import Unsupported, VerificationFailed
@@ -17,7 +18,7 @@ from graphlathe.measure import latency, paired
 from graphlathe.optimized import optimize_graph, unchanged
 from graphlathe.report import Candidate
 from graphlathe.rewrite import Runtime
-from graphlathe.runtimes import entries
+from graphlathe.runtimes import entries, standings
 from graphlathe.runtimes.entries import Compiled, Entry, Plan, describe
 from graphlathe.runtimes.refusals import with_refusals
 from graphlathe.runtimes.turns import take_turns
@@ -25,10 +26,10 @@ from graphlathe.runtimes.variants import variants
 
 log = logging.getLogger("graphlathe")
 
-# As multiples of the leader's time: who gets further builds, and who gets further timing.
+# Who gets further builds, as a multiple of the leader's time.
 _IN_CONTENTION = 1.3
-_TOO_CLOSE_TO_CALL = 1.15
 _SECONDS = 1.5
+_TIE_BREAK_SECONDS = 6
 _RUNTIMES: dict[Compiled, list[Runtime]] = {"aoti": ["aoti"], "onnx": ["onnxruntime", "openvino"]}
 
 
@@ -67,10 +68,10 @@ def second_heat(job: Job, field: Sequence[Entry], budget: float) -> list[Entry]:
     job.progress("race", 0.7)
     running = [entry for entry in field[1:] if entry.run]
     _time(job, running, seconds=_SECONDS / 3, least=3)
-    limit = _IN_CONTENTION * min(map(_median, running))
+    times = standings.behind(_samples(running))
     leaders: dict[str, Entry] = {}
-    for entry in sorted(ours, key=_median):
-        if entry.plan and _median(entry) <= limit:
+    for multiple, entry in sorted(zip(times, running, strict=True), key=itemgetter(0)):
+        if entry in ours and multiple <= _IN_CONTENTION:
             leaders.setdefault(entry.candidate.runtime, entry)
     return entries.build(job, list(_affordable(job, list(leaders.values()), budget)))
 
@@ -89,17 +90,22 @@ def finish(job: Job, field: Sequence[Entry]) -> Delivery:
         raise _no_result(field)
     job.progress("measure", 0.85)
     _time(job, [entry for entry in field if entry.run], _SECONDS, least=5)
-    limit = _TOO_CLOSE_TO_CALL * min(map(_median, eligible))
-    finalists = [entry for entry in eligible if _median(entry) <= limit]
-    if len(finalists) > 1:
-        _time(job, finalists, _SECONDS, least=7, extend=True)
-    winner = min(finalists, key=_median)
+    winner = _break_ties(job, eligible)
     winner.candidate.delivered = True
     log.info("the fastest is %s", describe(winner.candidate))
     for entry in field:
         entry.run, entry.fresh = None, entry.fresh if entry is winner else None
     delivery = winner.finished or _bundle(job, winner)
     return replace(delivery, candidates=[entry.candidate for entry in field])
+
+
+def _break_ties(job: Job, rivals: list[Entry]) -> Entry:
+    deadline = time.perf_counter() + _TIE_BREAK_SECONDS
+    while True:
+        rivals = [rivals[index] for index in standings.contenders(_samples(rivals))]
+        if len(rivals) == 1 or time.perf_counter() > deadline:
+            return rivals[0]
+        _time(job, rivals, _SECONDS / 3, least=4, extend=True)
 
 
 def _affordable(job: Job, leaders: list[Entry], budget: float) -> Iterator[Plan]:
@@ -123,9 +129,8 @@ def _time(
         entry.candidate.latency = latency([*(earlier.samples_ms if earlier else ()), *samples])
 
 
-def _median(entry: Entry) -> float:
-    assert entry.candidate.latency
-    return entry.candidate.latency.median_ms
+def _samples(field: Sequence[Entry]) -> list[list[float]]:
+    return [timed.samples_ms for entry in field if (timed := entry.candidate.latency)]
 
 
 def _bundle(job: Job, winner: Entry) -> Delivery:
