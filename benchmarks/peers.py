@@ -42,8 +42,13 @@ Calls = dict[tuple[str, str], Callable[[], object]]
 class Autocast(torch.nn.Module):
     """The usual way to give AOTInductor a program at a lower precision."""
 
-    def __init__(self, module: torch.nn.Module, device: str, dtype: torch.dtype) -> None:
+    def __init__(self, module: torch.fx.GraphModule, device: str, dtype: torch.dtype) -> None:
         super().__init__()
+        # Export asserts each cast's source type, which autocast changes.
+        asserts = torch.ops.aten._assert_tensor_metadata.default
+        for node in module.graph.find_nodes(op="call_function", target=asserts):
+            module.graph.erase_node(node)
+        module.recompile()
         self.inner, self.autocast = module, partial(torch.autocast, device, dtype)
 
     def forward(self, *inputs: torch.Tensor) -> Any:
