@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 
-from graphlathe.hardware import cpu_name
+from graphlathe.support.hardware import cpu_name
 
 
 def print_header() -> None:

@@ -22,7 +22,7 @@ from ai_edge_litert.interpreter import Interpreter
 import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
 from benchmarks.models import ZOO, exported
-from graphlathe.measure import interleave, paired
+from graphlathe.timing.measure import interleave, paired
 
 NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 # Operators that could do a transpose's work under another name.

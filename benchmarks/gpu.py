@@ -15,12 +15,13 @@ import torch
 import graphlathe
 from benchmarks.common import print_header
 from benchmarks.models import exported
-from benchmarks.peers import DTYPES, Autocast, arguments, print_table
+from benchmarks.peers import arguments, print_table
+from benchmarks.rivals import DTYPES, Autocast
 from graphlathe.archive.reader import read
-from graphlathe.measure import interleave, paired
-from graphlathe.runtimes import entries
-from graphlathe.runtimes.cuda import float32_math
-from graphlathe.runtimes.flatten import flatten
+from graphlathe.bundles.flatten import flatten
+from graphlathe.bundles.gpu import float32_math
+from graphlathe.jobs import entries
+from graphlathe.timing.measure import interleave, paired
 
 
 def peers(program: torch.export.ExportedProgram, given: argparse.Namespace) -> dict[str, Callable]:

@@ -9,12 +9,12 @@ import torch
 
 from benchmarks.common import print_columns, print_header, print_row
 from graphlathe import Options
-from graphlathe.graph import Graph
-from graphlathe.measure import collector_paused
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.pins import pin_outputs
 from graphlathe.passes.layout import layout
-from graphlathe.pins import pin_outputs
-from graphlathe.rewrite import Context
-from graphlathe.torch_private import FakeTensorMode
+from graphlathe.rewriting.context import Context, Traits
+from graphlathe.support.collector import collector_paused
+from graphlathe.support.torch_private import FakeTensorMode
 
 aten = torch.ops.aten
 
@@ -46,7 +46,7 @@ def main() -> None:
     print_columns(["Nodes", "Seconds", "Against the first", "Solver"])
     first = None
     for nodes in (10_000, 100_000):
-        graph, context = residual_chain(nodes), Context(Options(), "edge")
+        graph, context = residual_chain(nodes), Context(Options(), Traits(converted=True))
         start = time.perf_counter()
         with collector_paused():  # as in a job
             layout(graph, context)

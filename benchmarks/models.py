@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import zoo
 from benchmarks.zoo import Builder, FirstOutput, from_timm, from_torchvision, image
-from graphlathe.files import replacing
+from graphlathe.support.files import replacing
 
 
 def _transformer(name: str, config: str, inputs: Builder | None = None, **settings) -> Builder:

@@ -24,14 +24,14 @@ import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
 from benchmarks.models import ZOO, exported
 from graphlathe.archive.reader import read
-from graphlathe.graph import Graph
-from graphlathe.measure import interleave, paired
-from graphlathe.nodes import aten
-from graphlathe.partition import accelerate
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import aten
+from graphlathe.jobs.splitting import accelerate
 from graphlathe.partition.flow import Flow
 from graphlathe.partition.names import name_of
 from graphlathe.partition.plan import Piece, Plan, split
-from graphlathe.torch_private import FakeTensorMode, OpOverload
+from graphlathe.support.torch_private import FakeTensorMode, OpOverload
+from graphlathe.timing.measure import interleave, paired
 from tests.hard_cases import CASES
 
 PEER_SECONDS = 15

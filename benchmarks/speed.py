@@ -20,8 +20,8 @@ import torch
 import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
 from benchmarks.models import UNSEEN, ZOO, exported
-from graphlathe.measure import interleave, paired
 from graphlathe.report import Timing
+from graphlathe.timing.measure import interleave, paired
 
 
 def timings(upload: Path, result: Path) -> tuple[Timing, Timing]:

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from graphlathe.errors import GraphlatheError, LimitExceeded
 from graphlathe.resources import Problem
+from graphlathe.support.wording import dotted, mistakes
 from graphlathe_app.errors import InvalidRequest, Refusal, StorageFull, Unavailable
 
 log = logging.getLogger(__name__)
@@ -50,12 +51,8 @@ async def _handle(request: Request, error: Exception) -> Response:
         case GraphlatheError():
             return respond(413 if isinstance(error, LimitExceeded) else 422, error.code, str(error))
         case RequestValidationError():
-            lines = [
-                f"{'.'.join(map(str, item['loc'][1:] or item['loc']))[:200]}: "
-                + item["msg"].removeprefix("Value error, ")
-                for item in error.errors()[:20]
-            ]
-            return respond(422, InvalidRequest.code, "\n".join(lines))
+            text = mistakes(error, lambda place: dotted(place[1:] or place))
+            return respond(422, InvalidRequest.code, text)
         case HTTPException(status_code=400):
             return respond(422, InvalidRequest.code, str(error.detail))
         case HTTPException():

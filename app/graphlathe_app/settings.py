@@ -1,6 +1,7 @@
 """What the operator of the service can set, as `GRAPHLATHE_*` environment variables."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,6 +21,7 @@ from sqlalchemy.exc import ArgumentError
 
 from graphlathe.errors import GraphlatheError
 from graphlathe.limits import Limits
+from graphlathe.support.wording import mistakes
 
 CommaList = Annotated[
     list[str],
@@ -72,12 +74,7 @@ class Settings(BaseSettings):
         try:
             return cls(**{name: value for name, value in overrides.items() if value is not None})
         except ValidationError as error:
-            lines = [
-                (f"GRAPHLATHE_{'__'.join(map(str, item['loc'])).upper()}: " if item["loc"] else "")
-                + item["msg"].removeprefix("Value error, ")
-                for item in error.errors()
-            ]
-            raise GraphlatheError("\n".join(lines)) from None
+            raise GraphlatheError(mistakes(error, _variable)) from None
         except SettingsError:
             raise GraphlatheError('GRAPHLATHE_LIMITS must be JSON, such as {"nodes": 9}') from None
 
@@ -118,3 +115,7 @@ class Settings(BaseSettings):
         self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         (self.data_dir / name).mkdir(mode=0o700, exist_ok=True)
         return self.data_dir / name
+
+
+def _variable(place: Sequence[object]) -> str:
+    return f"GRAPHLATHE_{'__'.join(map(str, place)).upper()}" if place else ""

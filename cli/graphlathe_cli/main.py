@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 import graphlathe
-from graphlathe_cli import describe, exits, optimize, remote, service
+from graphlathe_cli import exits, inspecting, optimize, remote, service
 from graphlathe_cli.terminal import complain
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
-for module in (optimize, describe, remote, service):
+for module in (optimize, inspecting, remote, service):
     app.add_typer(module.commands)
 
 

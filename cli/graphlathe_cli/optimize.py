@@ -7,16 +7,17 @@ import sys
 import tempfile
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import typer
 
 import graphlathe
 from graphlathe import InvalidOptions, Options, Report
-from graphlathe.aliases import Progress
 from graphlathe.archive import validate
-from graphlathe.options import Format, Precision, Target
+from graphlathe.catalog.runtimes import PLAIN, formats
+from graphlathe.options import Precision, Target
 from graphlathe.profile import read_profile
+from graphlathe.support.aliases import Progress
 from graphlathe_cli import thresholds
 from graphlathe_cli.paths import check_outputs, write_text
 from graphlathe_cli.remote import HtmlFile, ReportFile, find_report, save_report
@@ -78,8 +79,8 @@ def optimize(
     ] = None,
     target: Annotated[Target | None, _option("target", None)] = None,
     format: Annotated[
-        Format | None,
-        _flag(None, "FORMAT", f"One of {', '.join(get_args(Format))}.", show_default="pt2"),
+        str | None,
+        _flag(None, "FORMAT", f"One of {', '.join(formats())}.", show_default=PLAIN),
     ] = None,
     report_file: ReportFile = None,
     html_file: HtmlFile = None,

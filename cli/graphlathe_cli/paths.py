@@ -5,13 +5,7 @@ from itertools import chain, combinations, product
 from pathlib import Path
 
 from graphlathe import InvalidOptions
-from graphlathe.files import check_replaceable, replacing
-
-
-def _holds(outer: Path, inner: Path) -> bool:
-    if inner.resolve().is_relative_to(outer.resolve()):
-        return True
-    return outer.exists() and inner.exists() and outer.samefile(inner)
+from graphlathe.support.files import check_apart, check_replaceable, replacing
 
 
 def _check_writable(flag: str, path: Path) -> None:
@@ -32,11 +26,7 @@ def check_outputs(outputs: dict[str, Path | None], inputs: dict[str, Path | None
     for (flag, path), (other_flag, other) in chain(
         product(written, read), combinations(written, 2)
     ):
-        if _holds(path, other) or _holds(other, path):
-            raise InvalidOptions(
-                f"{flag} ({path}) overlaps {other_flag} ({other}), so one would be lost. "
-                f"Choose another path for {flag}."
-            )
+        check_apart(path, other, (flag, other_flag))
     for flag, path in written:
         _check_writable(flag, path)
 

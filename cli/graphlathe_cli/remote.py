@@ -12,7 +12,7 @@ from graphlathe.display import comparison, html, units
 from graphlathe.display.tables import Row, Table
 from graphlathe.resources import Job, Status
 from graphlathe_cli import thresholds
-from graphlathe_cli.describe import read_report
+from graphlathe_cli.inspecting import read_report
 from graphlathe_cli.paths import check_outputs, write_text
 from graphlathe_cli.summary import print_report
 from graphlathe_cli.terminal import AsJson, mention, print_json, print_table, progress_bar, say

@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from graphlathe.aliases import Progress
 from graphlathe.display.tables import Table
 from graphlathe.display.units import plain
+from graphlathe.support.aliases import Progress
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a summary.")]
 

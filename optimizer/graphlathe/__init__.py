@@ -16,9 +16,9 @@ from graphlathe.options import Options
 from graphlathe.report import Report
 
 if TYPE_CHECKING:
+    from graphlathe.backends.loading import load
     from graphlathe.client import Client
-    from graphlathe.engine import Result, optimize
-    from graphlathe.runtimes import load
+    from graphlathe.jobs.engine import Result, optimize
 
 __version__ = "0.2.0"
 __all__ = [
@@ -38,7 +38,12 @@ __all__ = [
 ]
 
 # Loaded on first use, so that the API, the client and `--help` never import torch.
-_HOMES = {"Client": "client", "Result": "engine", "optimize": "engine", "load": "runtimes"}
+_HOMES = {
+    "Client": "client",
+    "Result": "jobs.engine",
+    "optimize": "jobs.engine",
+    "load": "backends.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

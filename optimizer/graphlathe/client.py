@@ -16,12 +16,13 @@ from uuid import uuid4
 
 import httpx
 
-from graphlathe.aliases import Progress, StrPath
+from graphlathe.catalog.runtimes import PLAIN
 from graphlathe.errors import InvalidOptions, ServiceError
-from graphlathe.files import check_replaceable, replacing, sha256_of
 from graphlathe.options import Options
 from graphlathe.report import Report
 from graphlathe.resources import Job, Page, Problem, StoredFile, Upload, Worker
+from graphlathe.support.aliases import Progress, StrPath
+from graphlathe.support.files import check_output, replacing, sha256_of
 
 T = TypeVar("T")
 
@@ -89,10 +90,7 @@ class Client:
         """Upload, submit, wait and download. Raises `ServiceError` unless the job succeeds."""
         Options.parse(options)
         if output:
-            check_replaceable(output)
-        for source in (path, inputs):
-            if output and source and Path(source).resolve().is_relative_to(Path(output).resolve()):
-                raise InvalidOptions(f"The output would replace {source}. Choose another path.")
+            check_output(output, [path, inputs])
         job = self.submit(
             self.upload(path, progress).id,
             inputs_id=self.upload_inputs(inputs, progress).id if inputs else None,
@@ -201,7 +199,7 @@ class Client:
             self._call("GET", f"{_job_path(job_id)}/result")  # Its refusal says why.
             return self.download(job_id, output, progress)
         with replacing(output) as draft:
-            if job.result.format == "pt2":
+            if job.result.format == PLAIN:
                 with draft.open("wb") as file:
                     self._receive(job, file, progress)
             else:

@@ -30,3 +30,7 @@ class Limits(BaseModel):
         return LimitExceeded(
             f"The program has more than {getattr(self, name):,} {what} (limit `{name}`)."
         )
+
+
+# For files that Graphlathe made of an upload, which has met the job's limits already.
+ROOMY = Limits(**{name: 2**50 for name in Limits.model_fields if name != "nesting"})

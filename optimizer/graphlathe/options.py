@@ -3,19 +3,42 @@
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
-from graphlathe.catalog import NAMES
+from graphlathe.catalog import runtimes
+from graphlathe.catalog.rules import RULES
+from graphlathe.catalog.runtimes import PLAIN, SPLIT
 from graphlathe.errors import InvalidOptions
 from graphlathe.profile import Profile, Shipped
+from graphlathe.support.wording import dotted, mistakes, suggestion
 
 Target = Literal["cpu", "cuda", "edge"]
-Format = Literal["pt2", "aoti", "onnx", "split", "fastest"]
 Precision = Literal["original", "bf16", "fp16", "tf32"]
 
+
+def _known_format(name: str) -> str:
+    if name not in runtimes.formats():
+        raise ValueError(f"no format is called {name!r}; {suggestion(name, runtimes.formats())}")
+    return name
+
+
+Format = Annotated[
+    str,
+    AfterValidator(_known_format),
+    WithJsonSchema({"type": "string", "enum": runtimes.formats()}),
+]
 Name = Annotated[str, Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]+$")]
 Names = Annotated[list[Name], Field(max_length=1000)]
-Sizes = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
+Shape = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
 
 
 class Options(BaseModel):
@@ -24,13 +47,13 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     target: Target | None = Field(None, description="Default: the device of the export.")
-    format: Format = Field("pt2", description="`split` when an accelerator is described.")
+    format: Format = Field(PLAIN, description="`split` when an accelerator is described.")
     enable: Names = Field([], description="Rules to apply even where timing shows no gain.")
     disable: Names = Field([], description="Rules or passes to leave out.")
     portable: bool = Field(False, description="Keep a cpu or cuda result to plain ATen.")
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads to tune for.")
-    shapes: dict[Name, Sizes] = Field(
-        {}, max_length=1000, description="Sizes to tune for, by the name of a dynamic input."
+    shapes: dict[Name, Shape] = Field(
+        {}, max_length=1000, description="Shape to tune for, by the name of a dynamic input."
     )
     tolerance: float | None = Field(
         None, ge=0, description="Allowed error, as a share of an output's largest magnitude."
@@ -55,9 +78,10 @@ class Options(BaseModel):
     @field_validator("enable", "disable")
     @classmethod
     def _known_rules(cls, names: list[str]) -> list[str]:
+        known = [*RULES, *(rule for rules in RULES.values() for rule in rules)]
         for name in names:
-            if name not in NAMES:
-                close = get_close_matches(name, NAMES, 1)
+            if name not in known and not runtimes.passes_named(name):
+                close = get_close_matches(name, known, 1)
                 hint = f"did you mean {close[0]!r}?" if close else "see `graphlathe rules`"
                 raise ValueError(f"no rule or pass is called {name!r}; {hint}")
         return names
@@ -68,17 +92,33 @@ class Options(BaseModel):
         if not isinstance(given, dict) or "format" in given:
             return given
         splits = any(given.get(key) for key in ("accelerator", "unsupported", "dry_run"))
-        return {**given, "format": "split"} if splits else given
+        return {**given, "format": SPLIT} if splits else given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if both := set(self.enable) & set(self.disable):
             raise ValueError(f"{min(both)!r} is both enabled and disabled")
-        if self.format != "split" and (self.accelerator or self.unsupported or self.dry_run):
+        if self.format != SPLIT and (self.accelerator or self.unsupported or self.dry_run):
             raise ValueError("accelerator, unsupported and dry_run go with format 'split'")
-        if self.target == "edge" and self.format in ("aoti", "fastest"):
+        if self.target == "edge" and any(
+            row.local for row in runtimes.entrants(self.format, "cpu")
+        ):
             raise ValueError(f"format {self.format!r} needs the device at hand: use cpu or cuda")
         return self
+
+    def enables(self, name: object) -> bool:
+        return _among(name, self.enable)
+
+    def disables(self, name: object) -> bool:
+        return _among(name, self.disable)
+
+    def without(self, *names: object) -> Self:
+        return self.model_copy(update={"disable": [*self.disable, *map(str, names)]})
+
+    @property
+    def requests_a_rewrite(self) -> bool:
+        """Whether the upload as it is would not do, however fast."""
+        return bool(self.enable or self.channels_last or self.shuffle_inputs)
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
@@ -86,9 +126,8 @@ class Options(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            lines = [
-                f"{'.'.join(map(str, item['loc'])) or 'options'}: "
-                + item["msg"].removeprefix("Value error, ")
-                for item in error.errors()
-            ]
-            raise InvalidOptions("\n".join(lines)) from None
+            raise InvalidOptions(mistakes(error, lambda at: dotted(at) or "options")) from None
+
+
+def _among(name: object, listed: list[str]) -> bool:
+    return any(str(name) in (each, *runtimes.passes_named(each)) for each in listed)

@@ -3,8 +3,6 @@
 import json
 import re
 import tomllib
-from collections.abc import Iterable
-from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -19,9 +17,10 @@ from pydantic import (
     model_validator,
 )
 
-from graphlathe.aliases import StrPath
 from graphlathe.archive.schema import DTYPES
 from graphlathe.errors import InvalidOptions
+from graphlathe.support.aliases import StrPath
+from graphlathe.support.wording import cause, suggestion
 
 Shipped = Literal["cuda", "onnxruntime", "example-npu", "fuser"]
 _MAX_FILE_BYTES = 1 << 20
@@ -33,14 +32,6 @@ _DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "long": "int64",
 }
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about a misspelled name."""
-    choices = list(known)
-    if close := get_close_matches(name.lower(), choices, 1):
-        return f"did you mean {close[0]!r}?"
-    return f"choose from {', '.join(choices)}" if 0 < len(choices) <= 25 else "check its spelling"
 
 
 def _dtype(given: str) -> str:
@@ -180,7 +171,7 @@ def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _explain(mistake: Any, text: str, path: Path) -> str:
-    message = mistake["msg"].removeprefix("Value error, ")
+    message = cause(mistake)
     keys = [part for part in mistake["loc"] if isinstance(part, str)]
     culprit = re.findall(r"^(?:there is no setting )?'([^']+)'", message)
     if mistake["type"] == "literal_error" and isinstance(mistake["input"], str):

@@ -301,7 +301,7 @@ def test_the_default_limits_stop_a_bomb(tmp_path, entries, name):
 
 def test_validation_needs_no_torch(tmp_path):
     script = (
-        "import sys, graphlathe.archive, graphlathe.files;"
+        "import sys, graphlathe.archive, graphlathe.support.files;"
         "print(graphlathe.archive.validate(sys.argv[1]).weight_bytes, 'torch' in sys.modules)"
     )
     path = pack(ordinary(), tmp_path / "a.pt2")

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from graphlathe import files
 from graphlathe.errors import InvalidOptions
+from graphlathe.support import files
 
 
 def make(path, kind, text):

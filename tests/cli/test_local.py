@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import graphlathe
-from graphlathe import Options, Report, catalog
+from graphlathe import Options, Report
+from graphlathe.catalog import rules
 from graphlathe_cli.optimize import optimize
 from tests.dashboard.samples import SPLIT, make_report
 
@@ -145,7 +146,7 @@ def test_inspect(run, net):
 
 
 def test_rules_lists_every_name_that_options_take(run):
-    assert set(catalog.NAMES) <= set(run("rules").out.split())
+    assert set(rules.RULES).union(*rules.RULES.values()) <= set(run("rules").out.split())
 
 
 def test_compare_takes_report_files(run):

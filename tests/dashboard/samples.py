@@ -6,8 +6,8 @@ from pathlib import Path
 
 from sqlalchemy import insert
 
-from graphlathe.files import sha256_of
 from graphlathe.report import Report
+from graphlathe.support.files import sha256_of
 from graphlathe_app.store import blobs, transitions
 from graphlathe_app.store.database import new_id
 from graphlathe_app.store.tables import job_tags, jobs

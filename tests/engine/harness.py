@@ -70,3 +70,15 @@ class Optimized:
     def refusals(self, rule):
         events = (event for step in self.report.passes for event in step.refusals)
         return "; ".join(event.detail for event in events if event.rule == rule)
+
+
+def network():
+    layers = [
+        conv(4, 16),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        conv(16, 16),
+        nn.Flatten(),
+        nn.Linear(576, 3),
+    ]
+    return nn.Sequential(*layers).eval()

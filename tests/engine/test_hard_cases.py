@@ -3,7 +3,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import graphlathe
-from graphlathe.catalog import RULES
+from graphlathe.catalog.rules import RULES
 from tests.hard_cases import CASES
 
 EVERYTHING = [rule for rules in RULES.values() for rule in rules]

@@ -11,7 +11,7 @@ from torch.export import Dim
 import graphlathe
 from graphlathe import interface
 from graphlathe.passes.layout import Handler, handlers, register_handler
-from graphlathe.passes.layout.cut import ALWAYS, NEVER, Term, cheapest
+from graphlathe.rewriting.cut import ALWAYS, NEVER, Term, cheapest
 from tests.engine.harness import Net, Optimized, conv, image
 
 quantized = torch.ops.quantized_decomposed

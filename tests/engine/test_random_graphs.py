@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from graphlathe.catalog import RULES
+from graphlathe.catalog.rules import RULES
 from tests.engine.harness import Optimized
 from tests.engine.random_graphs import random_program
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from graphlathe.catalog import RULES
+from graphlathe.catalog.rules import RULES
 from tests.engine.harness import Net, Optimized, conv, image
 
 CASES = []
@@ -274,7 +274,7 @@ def test_rule(case):
 
 
 def test_every_rule_has_both_kinds_of_case():
-    elsewhere = ("layout", "precision", "cuda", "onnx")
+    elsewhere = ("layout", "precision", "cuda", "openvino")
     listed = {rule for step, rules in RULES.items() if step not in elsewhere for rule in rules}
     listed.remove("fused-relu")
     for kind in (str, dict):

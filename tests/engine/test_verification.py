@@ -8,9 +8,10 @@ from torch import nn
 from torch.export import Dim
 
 import graphlathe
-from graphlathe import VerificationFailed, pipeline
-from graphlathe.functional import functionalize
-from graphlathe.verify import Checker
+from graphlathe import VerificationFailed
+from graphlathe.checking.verify import Checker
+from graphlathe.ir.functional import functionalize
+from graphlathe.passes import pipeline
 from tests.engine.harness import Net, Optimized, conv, image
 
 MASK = torch.tensor([0, 0, -1e30, -torch.inf])
@@ -59,9 +60,9 @@ def test_the_check_fails(run, words):
 
 
 def with_pass(monkeypatch, run):
-    steps = list(pipeline.PIPELINE)
+    steps = list(pipeline.SHARED)
     monkeypatch.setattr(
-        "graphlathe.optimized.PIPELINE", [*steps[:3], pipeline.Pass("bad", run), *steps[3:]]
+        "graphlathe.passes.pipeline.SHARED", [*steps[:3], pipeline.Pass("bad", run), *steps[3:]]
     )
 
 

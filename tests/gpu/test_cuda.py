@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import graphlathe
-from graphlathe.runtimes.cuda import MOST_GRAPHS, Graphed, float32_math
+from graphlathe.bundles.gpu import MOST_GRAPHS, Graphed, float32_math
 from tests.hard_cases import CASES
 from tests.runtimes.support import (
     Small,

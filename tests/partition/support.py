@@ -5,7 +5,8 @@ import torch
 import graphlathe
 from graphlathe.archive.reader import read
 from graphlathe.partition.names import name_of
-from graphlathe.torch_private import OpOverload
+from graphlathe.profile import Profile
+from graphlathe.support.torch_private import OpOverload
 from tests.archive.files import Function
 
 
@@ -46,3 +47,10 @@ def sides(result):
 
 def reasons(result):
     return {fallback.operator: fallback.reason for fallback in result.report.split.fallbacks}
+
+
+def profile(**fields):
+    return Profile(name="test", **fields)
+
+
+X = torch.linspace(-2, 2, 120).sin().reshape(2, 3, 4, 5) * 3

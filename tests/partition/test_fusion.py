@@ -7,9 +7,9 @@ from torch import nn
 from torch.export import Dim
 
 import graphlathe
+from graphlathe.backends.aoti import load as aoti
 from graphlathe.errors import InvalidOptions, Unsupported
 from graphlathe.partition import FusionRules, Kind, fusion_rules, groups
-from graphlathe.runtimes import aoti
 from tests.archive.files import Function
 from tests.partition.support import split
 from tests.support import require_program

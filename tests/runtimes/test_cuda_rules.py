@@ -8,12 +8,12 @@ from torch import nn
 from graphlathe import Options
 from graphlathe.archive.reader import read
 from graphlathe.archive.writer import write
-from graphlathe.functional import functionalize
+from graphlathe.bundles.gpu import float32_math
+from graphlathe.ir.functional import functionalize
+from graphlathe.ir.program import Program
 from graphlathe.passes.cuda import cuda_rules
 from graphlathe.passes.layout import layout
-from graphlathe.program import Program
-from graphlathe.rewrite import Context
-from graphlathe.runtimes.cuda import float32_math
+from graphlathe.rewriting.context import Context, Traits
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def rewritten(tmp_path):
     def apply(rule, net, shape=(2, 4, 6, 6), **options):
         x = torch.randn(shape)
         program = Program.open(functionalize(torch.export.export(net, (x,))), {})
-        context = Context(Options(enable=[rule], **options), "cuda")
+        context = Context(Options(enable=[rule], **options), Traits(eager=True, on_gpu=True))
         cuda_rules(program.graph, context)
         fired = [event.rule for event in context.report.rewrites]
         layout(program.graph, context)

@@ -11,29 +11,37 @@ import torch
 from torch.utils import _pytree as pytree
 
 import graphlathe
-from graphlathe import InvalidProgram, Unsupported, bundle
-from graphlathe.runtimes import onnx
-from graphlathe.runtimes.flatten import flatten
-from graphlathe.runtimes.signature import InvalidInputs
+from graphlathe import InvalidProgram, Unsupported
+from graphlathe.backends.protocol import backend_of
+from graphlathe.bundles.calling import InvalidInputs
+from graphlathe.bundles.flatten import flatten
+from graphlathe.bundles.manifest import (
+    Manifest,
+    read_manifest,
+    write_manifest,
+)
+from graphlathe.catalog.runtimes import RUNTIMES
+from graphlathe.support.files import MANIFEST
 from tests.runtimes.support import Small, assert_behaves_like, small_call, small_program
 
 
 def write_bundle(program, folder, runtime):
     flat, details = flatten(program), {"runtime": runtime}
-    onnx.convert(flat.program, folder, {})
+    backend = backend_of(RUNTIMES[runtime])
+    backend.convert(flat.program, folder, {})
     flat.save_state(folder)
-    manifest = bundle.Manifest(
+    manifest = Manifest(
         format="onnx",
-        needs=onnx.needs(details, torch.device("cpu")),
-        usage=onnx.usage(details),
+        needs=backend.needs(details, torch.device("cpu")),
+        usage=backend.usage(details),
         signature=flat.signature,
         details=details,
     )
-    bundle.write(folder, manifest)
+    write_manifest(folder, manifest)
     return folder
 
 
-@pytest.fixture(scope="module", params=onnx.RUNTIMES)
+@pytest.fixture(scope="module", params=["onnxruntime", "openvino"])
 def folder(request, tmp_path_factory):
     return write_bundle(small_program(), tmp_path_factory.mktemp("bundle"), request.param)
 
@@ -44,9 +52,9 @@ def copy(folder, tmp_path):
 
 
 def edit(folder, change):
-    fields = json.loads((folder / bundle.MANIFEST).read_text())
+    fields = json.loads((folder / MANIFEST).read_text())
     change(fields)
-    (folder / bundle.MANIFEST).write_text(json.dumps(fields))
+    (folder / MANIFEST).write_text(json.dumps(fields))
 
 
 @pytest.mark.parametrize("batch", [1, 5])
@@ -66,7 +74,7 @@ def test_the_usage_works_without_graphlathe_or_torch(folder):
         "import sys, numpy as np\n"
         "sys.modules['graphlathe'] = sys.modules['torch'] = None\n"
         "inputs = [np.zeros(shape, np.float32) for shape in ((3, 3, 8, 8), 4, ())]\n"
-        f"{bundle.read(folder).usage}"
+        f"{read_manifest(folder).usage}"
         "print([result.shape for result in results])\n"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True)
@@ -75,7 +83,7 @@ def test_the_usage_works_without_graphlathe_or_torch(folder):
 
 def test_telemetry_is_off_before_the_runtimes_load():
     script = (
-        "import os, sys, graphlathe.runtimes.onnx\n"
+        "import os, sys, graphlathe.backends.onnx\n"
         "assert not {'openvino', 'onnxruntime'} & set(sys.modules)\n"
         "from openvino_telemetry import Telemetry\n"
         "print(Telemetry.opted_out_by_env(), os.environ['ORT_DISABLE_TELEMETRY'])\n"
@@ -111,7 +119,7 @@ def test_damaged_and_missing_files_are_named(copy):
     (copy / "model.onnx.data").unlink()
     with pytest.raises(InvalidProgram, match=r"model\.onnx\.data is missing"):
         graphlathe.load(copy)
-    (copy / bundle.MANIFEST).unlink()
+    (copy / MANIFEST).unlink()
     with pytest.raises(InvalidProgram, match="is not a bundle"):
         graphlathe.load(copy)
 

@@ -7,15 +7,16 @@ from torch import nn
 
 import graphlathe
 from graphlathe import Options
-from graphlathe.functional import functionalize
-from graphlathe.passes.openvino import for_openvino
-from graphlathe.pipeline import PIPELINE, finish_region
-from graphlathe.program import Program
-from graphlathe.rewrite import Context
-from graphlathe.runtimes import onnx
-from graphlathe.runtimes.regions import OnOpenVINO
-from graphlathe.tuning import Tuner
+from graphlathe.backends.onnxruntime.build import OnnxRuntime
+from graphlathe.backends.openvino.build import OpenVino
+from graphlathe.ir.functional import functionalize
+from graphlathe.ir.program import Program
+from graphlathe.passes.pipeline import finish_region, pipeline
+from graphlathe.rewriting.context import Context
+from graphlathe.timing.tuning import Tuner
 from tests.engine.harness import Net, conv, operators
+
+TRAITS = OpenVino().traits("cpu")
 
 
 def resized(**settings):
@@ -72,16 +73,16 @@ def test_rules_fire_or_decline_and_outputs_hold(net, rule):
     sizes[x] = {0: torch.export.Dim("batch")}
     upload = torch.export.export(net, (x,), dynamic_shapes=sizes)
     program = Program.open(functionalize(upload), {})
-    context = Context(Options(), "cpu", "openvino")
-    for_openvino(program.graph, context)
+    context = Context(Options(), TRAITS)
+    TRAITS.passes[0].run(program.graph, context)
     assert [event.rule for event in context.report.rewrites] == ([rule] if rule else [])
     torch.testing.assert_close(program.export().module()(x[1:]), net(x[1:]), rtol=1e-4, atol=1e-4)
 
 
 def for_runtime(net, *inputs, tuner=None):
     program = Program.open(functionalize(torch.export.export(net, inputs)), {})
-    context = Context(Options(), "cpu", "openvino", tuner, OnOpenVINO, finish_region)
-    for step in PIPELINE:
+    context = Context(Options(), TRAITS, tuner, finish_region)
+    for step in pipeline(TRAITS):
         if step.applies(context):
             context.report.name = step.name
             step.run(program.graph, context)
@@ -102,9 +103,9 @@ def test_queries_that_see_no_key_give_zeros_on_each_runtime(tmp_path, ours, addi
     inputs = [torch.randn(2, 32, 128), torch.ones(2, 1, 32, 32, dtype=torch.bool).tril(-1)]
     inputs[1] = inputs[1].float().log() if additive else inputs[1]
     program = for_runtime(net, *inputs) if ours else torch.export.export(net, tuple(inputs))
-    onnx.convert(program, tmp_path, {})
-    for runtime in onnx.RUNTIMES:
-        (result,) = onnx.start(tmp_path, {"runtime": runtime})(inputs)
+    OpenVino().convert(program, tmp_path, {})
+    for runtime in (OnnxRuntime, OpenVino):
+        (result,) = runtime.start(tmp_path, {})(inputs)
         torch.testing.assert_close(result, net(*inputs), rtol=1e-4, atol=1e-4)
 
 

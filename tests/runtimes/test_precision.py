@@ -4,11 +4,11 @@ from torch import nn
 
 import graphlathe
 from graphlathe import InvalidOptions, Options
-from graphlathe.functional import functionalize
+from graphlathe.checking.verify import BUDGETS, Checker
+from graphlathe.ir.functional import functionalize
+from graphlathe.ir.program import Program
 from graphlathe.passes.precision import lower_precision
-from graphlathe.program import Program
-from graphlathe.rewrite import Context
-from graphlathe.verify import BUDGETS, Checker
+from graphlathe.rewriting.context import Context, Traits
 
 aten = torch.ops.aten
 
@@ -18,7 +18,10 @@ def lowered(module, x, precision):
     functional = functionalize(upload)
     checker = Checker(upload, functional, BUDGETS[precision])
     checker.add(((x,), {}))
-    program, context = Program.open(functional, {}), Context(Options(precision=precision), "cpu")
+    program, context = (
+        Program.open(functional, {}),
+        Context(Options(precision=precision), Traits(eager=True)),
+    )
     context.check = lambda graph: checker.check(Program(functional, graph).export().module)
     lower_precision(program.graph, context)
     result = program.export()

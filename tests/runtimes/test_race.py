@@ -7,8 +7,14 @@ import pytest
 import torch
 
 import graphlathe
-from graphlathe import Unsupported, bundle, interface
-from graphlathe.runtimes import turns
+from graphlathe import Unsupported, interface
+from graphlathe.bundles.manifest import (
+    read_manifest,
+)
+from graphlathe.catalog.runtimes import AOTI
+from graphlathe.jobs import race
+from graphlathe.timing import turns
+from tests.engine.harness import Net
 from tests.runtimes.support import (
     Small,
     assert_behaves_like,
@@ -55,7 +61,7 @@ def test_the_aoti_usage_works_without_graphlathe(compiled):
         "import sys, torch\n"
         "sys.modules['graphlathe'] = None\n"
         "inputs = [torch.zeros(3, 3, 8, 8), torch.zeros(4), torch.zeros(())]\n"
-        f"{bundle.read(compiled.path).usage}"
+        f"{read_manifest(compiled.path).usage}"
         "print(results[0].item(), list(results[1].shape))\n"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=compiled.path, text=True)
@@ -87,7 +93,7 @@ def test_a_requested_interface_is_delivered_without_source_paths():
     outputs = result.module()(interface.apply(result.report.interface[0], x))
     torch.testing.assert_close(outputs, program.module()(x), rtol=1e-4, atol=1e-4)
     assert b"hard_cases.py" not in (result.path / "model.onnx").read_bytes()
-    assert set(bundle.read(result.path).files) == {"model.onnx", "model.onnx.data"}
+    assert set(read_manifest(result.path).files) == {"model.onnx", "model.onnx.data"}
 
 
 def test_a_turn_starts_only_when_the_last_runtimes_threads_are_idle(monkeypatch):
@@ -106,3 +112,22 @@ def test_a_turn_starts_only_when_the_last_runtimes_threads_are_idle(monkeypatch)
     samples = turns.take_turns(calls, "cpu", seconds=0, least=2)
     assert list(map(len, samples)) == [2, 2]
     assert overlaps and not any(overlaps)
+
+
+def test_a_variant_reverses_a_guess_of_the_cost_model():
+    net = Net(lambda s, x: s.a(x) * s.b(x), a=torch.nn.Linear(6, 6), b=torch.nn.Linear(6, 6))
+    program = torch.export.export(net, (torch.randn(3, 6),))
+    report = graphlathe.optimize(program, format="onnx").report
+    variants = [found for found in report.candidates if found.settings == "with merge-siblings"]
+    assert variants and all(found.latency for found in variants)
+
+
+def test_fastest_falls_back_to_fusion_groups_where_aotinductor_cannot_compile(monkeypatch):
+    require_program("g++")
+    monkeypatch.setattr(race, "entrants", lambda *_: [AOTI])
+    net = Net(lambda s, x, count: (x.sin() * x).tanh()[:count])
+    sizes = ((None, torch.export.Dim.DYNAMIC),)
+    program = torch.export.export(net, (torch.randn(9, 64), 4), dynamic_shapes=sizes)
+    found = by_name(graphlathe.optimize(program, format="fastest", tuning_seconds=0).report)
+    assert "dynamic number" in found["aoti", "optimized"].failure
+    assert found["fuser", "optimized"].latency

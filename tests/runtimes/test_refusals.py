@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional
 
 import graphlathe
-from graphlathe.inputs import user_inputs
-from graphlathe.runtimes.refusals import index_range
-from graphlathe.runtimes.signature import InvalidInputs
+from graphlathe.bundles.calling import InvalidInputs
+from graphlathe.bundles.refusals import index_range
+from graphlathe.checking.inputs import user_inputs
 
 
 class Lookup(torch.nn.Module):

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from graphlathe.bundle import Signature
-from graphlathe.runtimes.flatten import flatten
-from graphlathe.runtimes.signature import InvalidInputs, Restored
+from graphlathe.bundles.calling import InvalidInputs, Restored
+from graphlathe.bundles.flatten import flatten
+from graphlathe.bundles.manifest import Signature
 from tests.hard_cases import CASES
 from tests.runtimes.support import assert_behaves_like, export_case
 

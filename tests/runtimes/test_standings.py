@@ -2,7 +2,7 @@ import statistics
 
 import pytest
 
-from graphlathe.runtimes.standings import behind, contenders
+from graphlathe.timing.standings import behind, contenders
 
 
 def test_a_change_in_the_machine_s_speed_does_not_pick_the_leader():

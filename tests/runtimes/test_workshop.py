@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from graphlathe.archive.writer import write
-from graphlathe.runtimes import workshop
+from graphlathe.catalog.runtimes import TORCH
+from graphlathe.jobs import workshop
 
 FAULTY = """
 import os, signal, time, torch
@@ -37,13 +38,12 @@ def faulty(tmp_path, monkeypatch):
 
 def test_a_crash_a_hang_or_an_error_costs_one_candidate(faulty, tmp_path, monkeypatch):
     monkeypatch.setattr(workshop, "STEP_SECONDS", 10)
-    orders = []
+    orders, eager = [], TORCH.backend
     for case in (2, 1, 3, 4):
         inputs, folder = tmp_path / f"{case}.inputs", tmp_path / str(case)
         torch.save([torch.full((1,), float(case))], inputs)
-        orders.append(
-            workshop.Order(format="pt2", program=faulty, inputs=inputs, folder=folder, runs=[{}])
-        )
+        given = {"program": faulty, "inputs": inputs, "folder": folder}
+        orders.append(workshop.Conversion(backend=eager, runs=[(eager, {})], **given))
     (hung,), (killed,), (fine,), (failed,) = workshop.fulfil(orders, ["faulty"])
     assert hung.failure == "its first run hung for 10 s"
     assert killed.failure == "its first run was killed by SIGKILL"

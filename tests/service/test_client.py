@@ -106,7 +106,7 @@ def test_mistakes_are_reported_at_once(server, tmp_path):
     with pytest.raises(ServiceError, match="Cannot reach"):
         Client(f"http://127.0.0.1:{free_port()}", "key").workers()
     with Client(f"{server.url}/", f" {server.key}\r\n") as client:
-        with pytest.raises(InvalidOptions, match="would replace"):
+        with pytest.raises(InvalidOptions, match="overlaps an input"):
             client.optimize(model, model)
         with pytest.raises(ServiceError) as refusal:
             client.upload(model)

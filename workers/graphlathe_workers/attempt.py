@@ -14,10 +14,10 @@ from pydantic import ValidationError
 from sqlalchemy import make_url, select
 from sqlalchemy.exc import IntegrityError, OperationalError
 
-from graphlathe.files import sha256_of
-from graphlathe.hardware import cpu_name
 from graphlathe.report import Report
 from graphlathe.resources import Problem
+from graphlathe.support.files import sha256_of
+from graphlathe.support.hardware import cpu_name
 from graphlathe_app.errors import Refusal, StorageFull
 from graphlathe_app.service import Service
 from graphlathe_app.settings import Settings
@@ -28,7 +28,7 @@ from graphlathe_app.store.jobs import digest_of
 from graphlathe_app.store.tables import jobs
 from graphlathe_workers.devices import Machine, default_memory
 from graphlathe_workers.heartbeat import Heartbeat
-from graphlathe_workers.job_folder import JobFolder, Order
+from graphlathe_workers.job_folder import Assignment, JobFolder
 from graphlathe_workers.launcher import Failure, Interrupted, Launcher
 
 log = logging.getLogger(__name__)
@@ -116,10 +116,10 @@ class Attempt:
             return transitions.succeed(self.engine, self.job, report, cached_from=source, **outputs)
         return False
 
-    def _order(self) -> Order:
+    def _order(self) -> Assignment:
         cache = self.settings.folder("tuning") / self.job.project_id
         cache.mkdir(exist_ok=True)
-        return Order(
+        return Assignment(
             folder=self.folder.root,
             cache=cache,
             options=self.job.options,

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -15,11 +14,12 @@ from pathlib import Path
 
 import psutil
 
+from graphlathe.catalog.runtimes import RUNTIMES, buildable
 from graphlathe.errors import InvalidOptions, Unsupported
-from graphlathe.hardware import cpu_name
+from graphlathe.support.hardware import cpu_name
 from graphlathe_workers.launcher import Interrupted
 
-_PACKAGES = ("graphlathe", "torch", "onnx", "onnxscript", "onnxruntime", "openvino", "triton")
+_PACKAGES = ("graphlathe", "torch", "onnx", "triton")
 _LIST_GPUS = """
 import json, torch
 found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
@@ -45,18 +45,13 @@ class Machine:
         if gpus:
             devices["cuda"], uuid = gpus[gpu_index or 0]
         versions = {}
-        for package in _PACKAGES:
+        for package in (*_PACKAGES, *(name for row in RUNTIMES.values() for name in row.modules)):
             with suppress(PackageNotFoundError):
                 versions[package] = version(package)
         if "torch" not in versions:
             raise Unsupported("A worker needs torch, which is not installed here.")
-        formats = ["pt2", "split", "fastest"]
-        if shutil.which(os.environ.get("CXX", "g++")):
-            formats.append("aoti")
-        if {"onnx", "onnxscript"} <= versions.keys() and {"onnxruntime", "openvino"} & {*versions}:
-            formats.append("onnx")
         wanted = {kind: model for kind, model in devices.items() if not only or kind in only}
-        return cls(wanted, uuid, _own_cpus(), formats, versions)
+        return cls(wanted, uuid, _own_cpus(), buildable("cpu"), versions)
 
     @contextmanager
     def reserved(self, folder: Path, stop: threading.Event) -> Iterator[None]:

@@ -15,10 +15,10 @@ from pathlib import Path
 import graphlathe
 from graphlathe.resources import Problem
 from graphlathe_workers import sandbox
-from graphlathe_workers.job_folder import JobFolder, Order
+from graphlathe_workers.job_folder import Assignment, JobFolder
 
 
-def run(order: Order) -> None:
+def run(order: Assignment) -> None:
     folder = JobFolder(order.folder)
     with folder.progress.open("a", buffering=1) as progress:
         try:
@@ -39,11 +39,10 @@ def run(order: Order) -> None:
             folder.problem.write_text(_explain(error).model_dump_json())
 
 
-def _isolate(order: Order, folder: JobFolder) -> None:
+def _isolate(order: Assignment, folder: JobFolder) -> None:
     os.setsid()
     sandbox.die_with_parent(signal.SIGKILL)
-    with folder.log.open("ab") as log, Path(os.devnull).open() as nothing:
-        os.dup2(nothing.fileno(), 0)
+    with folder.log.open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from graphlathe.limits import Limits
 
 
-class Order(BaseModel):
+class Assignment(BaseModel):
     folder: Path
     cache: Path
     options: dict[str, Any]

@@ -1,20 +1,17 @@
 """The worker's side of `template`: starts a job's subprocess and holds it to its limits."""
 
 import os
-import select
 import signal
 import site
-import subprocess
-import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 from pydantic import ByteSize
 
-from graphlathe_workers.job_folder import Order
-from graphlathe_workers.template import kill_group
+from graphlathe.support.forks import ForkServer, ServerDied
+from graphlathe_workers.job_folder import Assignment
 
 # Only these reach a job. Everything else in the worker's environment may be a secret.
 _PASSED_NAMES = {"PATH", "HOME", "LANG", "TZ", "PYTHONPATH", "CC", "CXX", "ATEN_CPU_CAPABILITY"}
@@ -54,55 +51,43 @@ def _environment(gpu: str | None) -> dict[str, str]:
 class Launcher:
     def __init__(self, gpu: str | None) -> None:
         self._gpu = gpu
-        self._template: subprocess.Popen[bytes] | None = None
+        self._template: ForkServer | None = None
 
     @property
     def warm(self) -> bool:
-        return self._template is not None and self._template.poll() is None
+        return self._template is not None and self._template.alive
 
-    def warm_up(self, called_off: Callable[[], bool]) -> None:
-        if self.warm:
-            return
-        self.close()
-        self._template = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "graphlathe_workers.template"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env=_environment(self._gpu),
-            start_new_session=True,  # Ctrl-C is for the worker, which stops in its own time.
-        )
-        while self._answer(_TICK) is None:
-            if called_off():
-                self.close()
-                raise Interrupted
+    def warm_up(self, called_off: Callable[[], bool]) -> ForkServer:
+        if self._template is None or not self.warm:
+            self.close()
+            # In a session of its own: Ctrl-C is for the worker, which stops in its own time.
+            self._template = ForkServer(
+                ["graphlathe_workers.template"], _environment(self._gpu), start_new_session=True
+            )
+        with self._surviving():
+            while not self._template.ready:
+                self._template.listen(_TICK)
+                if called_off():
+                    self.close()
+                    raise Interrupted
+        return self._template
 
     def run(
-        self, order: Order, seconds: float, memory: int, called_off: Callable[[], bool]
+        self, order: Assignment, seconds: float, memory: int, called_off: Callable[[], bool]
     ) -> None:
         """Run a job until it and all that it started have ended. Raises unless it exits cleanly."""
-        self.warm_up(called_off)
-        self._say(order.model_dump_json())
-        pid, deadline = self._answer(None), time.monotonic() + seconds
-        assert pid is not None
-        try:
-            while (code := self._answer(_TICK)) is None:
-                if called_off():
-                    raise Interrupted
-                if time.monotonic() > deadline:
-                    limit = f"{seconds:g} seconds (GRAPHLATHE_JOB_SECONDS)"
-                    raise Failure("timeout", f"The job ran past its limit of {limit}.")
-                if _uses_more(pid, memory):
-                    limit = f"{ByteSize(memory).human_readable()} (GRAPHLATHE_JOB_MEMORY)"
-                    raise Failure(
-                        "out_of_memory", f"The job went past its memory limit of {limit}."
-                    )
-        except BaseException:
-            kill_group(pid)
-            with suppress(Failure):
-                self._say("")
-                self._answer(None)
-            raise
+        template = self.warm_up(called_off)
+        with self._surviving():
+            pid, deadline = template.start(order.model_dump_json()), time.monotonic() + seconds
+            try:
+                while (code := template.ended.pop(pid, None)) is None:
+                    if called_off():
+                        raise Interrupted
+                    _enforce_limits(pid, deadline, seconds, memory)
+                    template.listen(_TICK)
+            except BaseException:
+                template.kill(pid)
+                raise
         if code == -signal.SIGKILL:
             message = (
                 "The job's process was killed, most likely because the host ran out of memory."
@@ -115,24 +100,26 @@ class Launcher:
     def close(self) -> None:
         if template := self._template:
             self._template = None
-            template.kill()
-            template.communicate()
+            template.close()
 
-    def _say(self, line: str) -> None:
-        if self._template and self._template.stdin:
-            data = f"{line}\n".encode()
-            with suppress(BrokenPipeError):  # `_answer` reports it.
-                while data:
-                    data = data[self._template.stdin.write(data) :]
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except ServerDied:
+            self.close()
+            raise Failure(
+                "killed", "The process that starts jobs has died.", passing=True
+            ) from None
 
-    def _answer(self, seconds: float | None) -> int | None:
-        if self._template and (answers := self._template.stdout):
-            if not select.select([answers], [], [], seconds)[0]:
-                return None
-            if line := answers.readline():
-                return int(line)
-        self.close()
-        raise Failure("killed", "The process that starts jobs has died.", passing=True)
+
+def _enforce_limits(pid: int, deadline: float, seconds: float, memory: int) -> None:
+    if time.monotonic() > deadline:
+        limit = f"{seconds:g} seconds (GRAPHLATHE_JOB_SECONDS)"
+        raise Failure("timeout", f"The job ran past its limit of {limit}.")
+    if _uses_more(pid, memory):
+        limit = f"{ByteSize(memory).human_readable()} (GRAPHLATHE_JOB_MEMORY)"
+        raise Failure("out_of_memory", f"The job went past its memory limit of {limit}.")
 
 
 def _uses_more(pid: int, limit: int) -> bool:

@@ -8,8 +8,9 @@ from fastapi import APIRouter, Body, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 from sqlalchemy import Connection, func, select
 
+from graphlathe.catalog.runtimes import formats
 from graphlathe.display.comparison import compare, comparison_tables
-from graphlathe.options import Format, Target
+from graphlathe.options import Target
 from graphlathe.resources import ACTIVE, JobRequest, Label, Status
 from graphlathe_app import auth
 from graphlathe_app.auth import Caller, CurrentService, Principal
@@ -37,7 +38,7 @@ from graphlathe_app.store.tables import jobs
 router = APIRouter(route_class=PageRoute, include_in_schema=False)
 
 _PERIODS = {"1": "Last 24 hours", "7": "Last 7 days", "30": "Last 30 days", "365": "Last year"}
-_CHOICES = {"target": get_args(Target), "format": get_args(Format), "status": get_args(Status)}
+_CHOICES = {"target": get_args(Target), "format": formats(), "status": get_args(Status)}
 _ROWS = 50
 
 

@@ -15,6 +15,7 @@ from sqlalchemy.exc import OperationalError
 
 from graphlathe import __version__
 from graphlathe.display import html
+from graphlathe.support.wording import mistakes
 from graphlathe_app.errors import Refusal, Unauthorized
 
 _HEADERS = {
@@ -66,8 +67,7 @@ class PageRoute(APIRoute):
             except Refusal as refusal:
                 return _problem(refusal.status, str(refusal))
             except (RequestValidationError, ValidationError) as error:
-                lines = (f"{item['loc'][-1]}: {item['msg']}" for item in error.errors())
-                return _problem(422, "\n".join(lines))
+                return _problem(422, mistakes(error, lambda place: str(place[-1])))
             except OperationalError:
                 return _problem(503, "The database cannot be reached. Try again shortly.")
 

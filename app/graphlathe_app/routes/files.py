@@ -11,8 +11,8 @@ from starlette.concurrency import run_in_threadpool
 
 from graphlathe import archive
 from graphlathe.errors import GraphlatheError
-from graphlathe.files import sha256_of
 from graphlathe.resources import Label, Page, StoredFile, Upload
+from graphlathe.support.files import sha256_of
 from graphlathe_app import downloads, uploads
 from graphlathe_app.auth import Caller, CurrentService
 from graphlathe_app.error_responses import documented

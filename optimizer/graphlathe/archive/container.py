@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from graphlathe.aliases import StrPath
 from graphlathe.errors import InvalidProgram
 from graphlathe.limits import Limits
+from graphlathe.support.aliases import StrPath
 
 HOW_TO_EXPORT = (
     "Export the model with torch 2.9 or later: "

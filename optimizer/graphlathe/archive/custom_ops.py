@@ -9,7 +9,7 @@ import torch
 
 from graphlathe.archive import operators, serde
 from graphlathe.errors import InvalidOptions, Unsupported
-from graphlathe.torch_private import OpOverload
+from graphlathe.support.torch_private import OpOverload
 
 _LIBRARIES = {
     "torchvision": "torchvision",

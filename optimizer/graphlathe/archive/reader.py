@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from graphlathe.aliases import Call, StrPath
 from graphlathe.archive import custom_ops as libraries
 from graphlathe.archive import schema, serde, stand_ins
 from graphlathe.archive.container import Container, open_container
@@ -17,8 +16,10 @@ from graphlathe.archive.samples import load_inputs, read_samples
 from graphlathe.archive.validation import ArchiveInfo, Contents, examine, geometry
 from graphlathe.errors import GraphlatheError, InvalidProgram, Unsupported
 from graphlathe.limits import Limits
-from graphlathe.measure import collector_paused
-from graphlathe.torch_private import pytree
+from graphlathe.support.aliases import Call, StrPath
+from graphlathe.support.collector import collector_paused
+from graphlathe.support.torch_private import pytree
+from graphlathe.support.wording import root_cause
 
 __all__ = ["Loaded", "load_inputs", "read"]
 
@@ -59,15 +60,9 @@ def read(
         except Exception as error:  # torch raises many kinds for a graph that makes no sense
             raise InvalidProgram(
                 f"torch {torch.__version__} cannot load this program, saved by torch "
-                f"{contents.info.torch_version}: {_root_cause(error)}"
+                f"{contents.info.torch_version}: {root_cause(error)}"
             ) from error
     return Loaded(program, contents.info)
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {str(error)[:300]}"
 
 
 class _Move:

@@ -11,11 +11,11 @@ from typing import IO, Any
 
 import torch
 
-from graphlathe.aliases import Call, StrPath
 from graphlathe.archive import grammar
 from graphlathe.archive.container import ZIP_ERRORS, ZIP_MAGIC
 from graphlathe.errors import InvalidOptions, InvalidProgram
 from graphlathe.limits import Limits
+from graphlathe.support.aliases import Call, StrPath
 
 _MAX_VALUES = 1_000_000
 

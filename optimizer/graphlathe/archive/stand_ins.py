@@ -12,7 +12,7 @@ from typing import Any
 
 from graphlathe.archive import grammar, schema
 from graphlathe.errors import InvalidProgram
-from graphlathe.torch_private import pytree
+from graphlathe.support.torch_private import pytree
 
 
 class StandIn(OrderedDict[Any, Any]):

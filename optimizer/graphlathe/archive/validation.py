@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from graphlathe.aliases import StrPath
 from graphlathe.archive import grammar, operators, schema
 from graphlathe.archive.container import HOW_TO_EXPORT, Container, open_container
 from graphlathe.errors import InvalidProgram
 from graphlathe.limits import Limits
+from graphlathe.support.aliases import StrPath
+from graphlathe.support.wording import cause
 
 PLAIN_CONTAINERS = {
     "builtins.tuple",
@@ -163,7 +164,7 @@ def _parse(container: Container, entry: str, shape: type, limits: Limits) -> Any
     if shape is schema.Program and first["type"] != "json_invalid":
         _check_version(_parse(container, entry, schema.Header, limits))
     place = ".".join(repr(part)[:60].strip("'") for part in first["loc"][-8:])
-    reason = first["msg"].removeprefix("Value error, ")
+    reason = cause(first)
     if first["type"] == "extra_forbidden":
         reason = "Graphlathe does not load this kind of value"
     raise InvalidProgram(f"The program cannot be loaded: {reason} (in {entry[:80]}, at {place}).")

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from graphlathe.aliases import StrPath
 from graphlathe.archive import serde
 from graphlathe.errors import InvalidProgram
-from graphlathe.measure import collector_paused
+from graphlathe.support.aliases import StrPath
+from graphlathe.support.collector import collector_paused
 
 _MARKERS = {
     "archive_format": b"pt2",

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from graphlathe.display import units
 from graphlathe.display.tables import Kind, Row, Table
-from graphlathe.partition_report import Share, SplitReport
+from graphlathe.report import Share, SplitReport
 
 
 def _table(title: str, columns: dict[str, Kind], rows: Iterable[list[str]]) -> Table:

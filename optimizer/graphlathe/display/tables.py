@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from graphlathe.catalog.runtimes import PLAIN
 from graphlathe.display import units
 from graphlathe.report import Candidate, Event, Report
 
@@ -167,7 +168,7 @@ def remarks(report: Report) -> list[str]:
 
 def usage(report: Report, name: str, path: str | None) -> str:
     """Python that loads the result from `path`, or else from where a browser would save it."""
-    if report.format == "pt2":
+    if report.format == PLAIN:
         path = path or f"{name}.optimized.pt2"
         return f"import torch\n\nprogram = torch.export.load({path!r})\nmodel = program.module()"
     unzip = "" if path else "# The folder that the download unzips to.\n"

@@ -9,10 +9,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from graphlathe.errors import InvalidOptions
-from graphlathe.nodes import arguments, is_tensor, parameters, tensors_in
+from graphlathe.ir.marks import FIXED, KEPT, MODULE
+from graphlathe.ir.nodes import all_nodes, arguments, is_tensor, parameters, tensors_in
 from graphlathe.partition import names
-from graphlathe.profile import ArgumentLimit, OperatorLimits, Profile, suggestion
-from graphlathe.torch_private import OpOverload
+from graphlathe.profile import ArgumentLimit, OperatorLimits, Profile
+from graphlathe.support.torch_private import OpOverload
+from graphlathe.support.wording import suggestion
 
 # The passes respell these. Where a profile has one but not its new spelling, it is left alone.
 _RESPELLED = {
@@ -27,8 +29,8 @@ _RESPELLED = {
 def inner_nodes(node: Node) -> Iterator[Node]:
     """The operators in the branches or the body of a control-flow node."""
     for source in node.all_input_nodes:
-        for module in source.meta["module"].modules() if "module" in source.meta else ():
-            yield from (inner for inner in module.graph.nodes if inner.op == "call_function")
+        if source in MODULE:
+            yield from (x for x in all_nodes(MODULE[source]) if x.op == "call_function")
 
 
 def _module_paths(node: Node) -> Iterator[str]:
@@ -70,7 +72,7 @@ class Forced:
         return reason is not None
 
     def reason(self, node: Node) -> str | None:
-        claimed = self._claimed.get(node.name) if "kept" in node.meta else None
+        claimed = self._claimed.get(node.name) if node in KEPT else None
         return claimed or self._why(node, names.names_of(node))
 
     def by_operator(self, node: Node) -> str | None:
@@ -190,7 +192,7 @@ def _outside(node: Node, limits: OperatorLimits) -> str | None:
 def _fault(value: Any, limit: ArgumentLimit) -> str | None:
     bounded = (limit.min, limit.max, limit.one_of) != (None, None, None)
     if isinstance(value, Node):
-        if limit.constant and not value.meta.get("is_constant", value.op == "get_attr"):
+        if limit.constant and value not in FIXED and value.op != "get_attr":
             return "depends on the inputs"
         if limit.max_shape is not None and is_tensor(value):
             sizes = value.meta["val"].shape

@@ -15,10 +15,11 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.nodes import aten, is_foreign, is_random, is_tensor, operand, tensors_in, value
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.marks import SPARSE
+from graphlathe.ir.nodes import aten, is_foreign, is_random, is_tensor, operand, tensors_in, value
 from graphlathe.partition.stages import Net, assign_stages
-from graphlathe.torch_private import expression
+from graphlathe.support.torch_private import expression
 
 SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -122,7 +123,7 @@ class Flow:
         return [*map(self._closed, spans), *([operand(item), item] for item in items)]
 
     def _data_dependent(self, node: Node) -> list[Any]:
-        opaque = is_number(node) or "sparse" in node.meta
+        opaque = is_number(node) or node in SPARSE
         return [*(symbols_in(node) - self.input_symbols), *([node] if opaque else [])]
 
     def _closed(self, places: set[int]) -> list[Node]:

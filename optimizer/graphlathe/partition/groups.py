@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from graphlathe.nodes import arguments, axes_of, is_tensor
+from graphlathe.ir.nodes import arguments, axes_of, is_tensor
 from graphlathe.partition.flow import Flow, components
-from graphlathe.partition.fusion import Kind
+from graphlathe.partition.kinds import Kind
 from graphlathe.partition.names import name_of
 from graphlathe.partition.plan import Piece, Plan, counted, name_pieces
-from graphlathe.pins import memory_order
-from graphlathe.torch_private import OpOverload
+from graphlathe.support.strides import memory_order
+from graphlathe.support.torch_private import OpOverload
 
 # Past this, compiling takes long and registers spill.
 MOST_OPERATORS = 64

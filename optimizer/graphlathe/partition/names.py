@@ -7,9 +7,9 @@ import torch
 from torch.fx import Node
 
 from graphlathe.archive.serde import registered_operators
-from graphlathe.nodes import arguments, aten, operand, rank
-from graphlathe.profile import suggestion
-from graphlathe.torch_private import OpOverload
+from graphlathe.ir.nodes import arguments, aten, operand, rank
+from graphlathe.support.torch_private import OpOverload
+from graphlathe.support.wording import suggestion
 
 # Tracing turns the first of each row into one of the others, and users never see that.
 _SYNONYMS = [

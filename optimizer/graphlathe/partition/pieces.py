@@ -7,26 +7,19 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.export.graph_signature import (
-    ExportGraphSignature,
-    InputKind,
-    InputSpec,
-    OutputKind,
-    OutputSpec,
-    SymIntArgument,
-    TensorArgument,
-)
+from torch.export import ExportedProgram
 from torch.fx import Node
 
-from graphlathe import torch_private as private
-from graphlathe.functional import stored_tensors
-from graphlathe.graph import Decline, Graph, copy_node
-from graphlathe.nodes import aten, is_pure, is_tensor, operand, shape, value
+from graphlathe.bundles.wiring import SizeSource
+from graphlathe.ir.assembly import assemble_flat, buffer_spec
+from graphlathe.ir.functional import stored_tensors
+from graphlathe.ir.graph import Decline, Graph, copy_node
+from graphlathe.ir.marks import CONSTANT, FIXED, MODULE
+from graphlathe.ir.nodes import aten, is_pure, is_tensor, operand, shape, value
 from graphlathe.partition.flow import SIZE_QUERIES, Flow, is_number, symbols_in
 from graphlathe.partition.plan import Piece
-from graphlathe.runtimes.signature import arrange
-from graphlathe.runtimes.split import Size
+from graphlathe.support import torch_private as private
+from graphlathe.support.strides import arrange
 
 
 def open_flat(program: ExportedProgram, sizes: Mapping[sympy.Symbol, int]) -> Graph:
@@ -43,10 +36,10 @@ def open_flat(program: ExportedProgram, sizes: Mapping[sympy.Symbol, int]) -> Gr
         elif node.target is not aten._assert_tensor_metadata.default:
             new = copies[node] = copy_node(graph.fx, node, copies)
             if node.op == "get_attr":
-                new.meta["module"] = getattr(program.graph_module, node.target)
+                MODULE[new] = getattr(program.graph_module, node.target)
     for node in graph.nodes:
-        sources = node.all_input_nodes
-        node.meta["is_constant"] = is_pure(node) and all(x.meta["is_constant"] for x in sources)
+        if is_pure(node) and all(x in FIXED for x in node.all_input_nodes):
+            FIXED.add(node)
     for node in graph.nodes:
         if node.target in SIZE_QUERIES and node.users and operand(node).op != "placeholder":
             graph.created = []
@@ -67,13 +60,13 @@ class Part:
 
     piece: Piece
     graph: Graph
-    sizes: dict[str, Size]
+    sizes: dict[str, SizeSource]
     inputs: list[Node]
     outputs: list[Node]
 
     @property
     def weights(self) -> list[Node]:
-        return [node for node in self.graph.fx.nodes if "constant" in node.meta]
+        return [node for node in self.graph.fx.nodes if node in CONSTANT]
 
 
 def extract(flow: Flow, piece: Piece, numbers_cross: bool) -> Part:
@@ -113,7 +106,7 @@ def extract(flow: Flow, piece: Piece, numbers_cross: bool) -> Part:
     for node in needed:
         copy(node)
     end.args = (tuple(copies[node] for node in outputs),)
-    sources = [Size(input=index, axis=axis, as_number=numbers_cross) for index, axis in sizes]
+    sources = [SizeSource(input=index, axis=axis, as_number=numbers_cross) for index, axis in sizes]
     return Part(piece, part, dict(zip(names, sources, strict=True)), inputs, outputs)
 
 
@@ -159,7 +152,7 @@ def _carrier(graph: Graph, size: torch.SymInt) -> torch.Tensor:
 
 def export(
     part: Part,
-    ranges: Mapping[Any, Any],
+    whole: ExportedProgram,
     samples: Sequence[Any] | None,
     orders: Iterable[list[int] | None],
 ) -> ExportedProgram:
@@ -178,37 +171,17 @@ def export(
     for node in part.graph.fx.nodes:
         if node not in copies:
             new = copies[node] = flat.node_copy(node, copies.__getitem__)
-            if "module" in new.meta:
+            if new in MODULE:
                 new.target = new.name
-                children[new.name] = new.meta.pop("module")
-
-    def argument(node: Node) -> Any:
-        return (TensorArgument if is_tensor(node) else SymIntArgument)(copies[node].name)
-
+                children[new.name] = MODULE.pop(new)
     stored = {node: f"weight_{copies[node].name}" for node in weights}
-    results = operand(part.graph.output)
-    signature = ExportGraphSignature(
-        [InputSpec(InputKind.BUFFER, argument(node), name, True) for node, name in stored.items()]
-        + [InputSpec(InputKind.USER_INPUT, argument(node), None) for node in given],
-        [OutputSpec(OutputKind.USER_OUTPUT, argument(node), None) for node in results],
-    )
-    call = ModuleCallSignature(
-        inputs=[],
-        outputs=[],
-        in_spec=private.pytree.tree_structure((tuple(range(len(given))), {})),
-        out_spec=private.pytree.tree_structure(tuple(range(len(results)))),
-        forward_arg_names=[copies[node].name for node in given],
-    )
     symbols = set().union(*map(symbols_in, copies))
-    module = fx.GraphModule(children, flat)
-    return ExportedProgram(
-        root=module,
-        graph=module.graph,
-        graph_signature=signature,
-        state_dict={name: node.meta["constant"] for node, name in stored.items()},
-        range_constraints={
-            size: bounds for size, bounds in ranges.items() if size.free_symbols <= symbols
-        },
-        module_call_graph=[ModuleCallEntry("", call)],
+    ranges = whole.range_constraints.items()
+    return assemble_flat(
+        fx.GraphModule(children, flat),
+        [buffer_spec(copies[node], name) for node, name in stored.items()],
+        whole,
+        {name: CONSTANT[node] for node, name in stored.items()},
+        range_constraints={size: ends for size, ends in ranges if size.free_symbols <= symbols},
         example_inputs=None if samples is None else (tuple(samples), {}),
     )

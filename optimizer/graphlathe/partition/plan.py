@@ -1,20 +1,20 @@
 """Splits a graph between an accelerator and the CPU."""
 
 import operator
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from graphlathe.nodes import is_tensor, operand, sole_reader, viewed
+from graphlathe.ir.families import SPATIAL, Family
+from graphlathe.ir.nodes import family, is_tensor, operand, sole_reader, viewed
 from graphlathe.partition.flow import Flow, components
 from graphlathe.partition.names import name_of
 
 INPUTS, OUTPUTS = "inputs", "outputs"
 _TRANSPOSES = {"aten.permute", "aten.contiguous", "aten.clone"}
 # Operators that want their channels on a given axis, and so are why a transpose is there.
-_SPATIAL = re.compile(r"conv|pool|upsample|batch_norm|group_norm|grid_sampl|pixel_")
+_BY_CHANNEL = {*SPATIAL, Family.CHANNEL_NORM, Family.PIXELS}
 
 
 @dataclass(eq=False)
@@ -112,7 +112,7 @@ def _attach_transposes(flow: Flow, reasons: dict[Node, str]) -> list[tuple[Node,
             continue
         # With a single input or a single reader, the pair cannot close a cycle.
         for other in filter(is_tensor, (sole_reader(node), operand(node))):
-            if other in flow.before and _SPATIAL.search(name_of(other.target)):
+            if other in flow.before and family(other) in _BY_CHANNEL:
                 if other in reasons:
                     reasons[node] = f"it transposes for {name_of(other.target)}, which falls back"
                 else:

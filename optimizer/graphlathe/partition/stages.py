@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from graphlathe.passes.layout.cut import ALWAYS, NEVER, Term, cheapest
+from graphlathe.rewriting.cut import ALWAYS, NEVER, Term, cheapest
 
 # A tensor with more readers does not draw them all into each cut, which would be quadratic.
 _WIDE = 64

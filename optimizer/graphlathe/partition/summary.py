@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch.fx import Node
 
-from graphlathe import partition_report as report
-from graphlathe.cost import flops
-from graphlathe.nodes import module_path, operator_name, value
+from graphlathe import report as report
+from graphlathe.ir.cost import flops
+from graphlathe.ir.nodes import module_path, operator_name, value
 from graphlathe.partition.flow import is_number
 from graphlathe.partition.pieces import Part
 from graphlathe.partition.plan import INPUTS, Plan, counted

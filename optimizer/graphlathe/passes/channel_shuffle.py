@@ -10,15 +10,16 @@ from itertools import groupby
 import torch
 from torch.fx import Node
 
-from graphlathe.chains import factors_of, views_before
-from graphlathe.graph import Graph
-from graphlathe.layers import ACTIVATIONS, layer_of
-from graphlathe.nodes import arguments, aten, dtype, op, operand, rank, shape, sole_reader
-from graphlathe.rewrite import Context
+from graphlathe.catalog.rules import ChannelShuffle
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import arguments, aten, dtype, op, operand, rank, shape, sole_reader
+from graphlathe.rewriting.chains import factors_of, views_before
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.layers import ACTIVATIONS, layer_of
 
 # For each channel, the tensor that holds it and its index there.
 Channels = list[tuple[Node, int]]
-_RULE = "channel-shuffle"
+_RULE = ChannelShuffle.CHANNEL_SHUFFLE
 
 
 def fold_channel_shuffles(graph: Graph, context: Context) -> None:

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from graphlathe.graph import Decline, Graph
-from graphlathe.nodes import (
+from graphlathe.catalog.rules import Cuda
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import (
     arguments,
     aten,
     constant,
@@ -20,7 +21,8 @@ from graphlathe.nodes import (
     sole_reader,
     value,
 )
-from graphlathe.rewrite import Context, Rules, Trial, applying
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules, Trial, applying
 
 rules = Rules()
 
@@ -29,7 +31,7 @@ _ALIGNMENT_BYTES = 16
 _ON_TENSOR_CORES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-@rules.add("channel-padding", aten.convolution.default, aten.linear.default)
+@rules.add(Cuda.CHANNEL_PADDING, aten.convolution.default, aten.linear.default)
 def pad_channels(graph: Graph, node: Node, context: Context) -> Trial | None:
     """Zero input channels meet zero weights, and the added output channels are sliced off."""
     given = arguments(node)
@@ -60,10 +62,10 @@ def pad_channels(graph: Graph, node: Node, context: Context) -> Trial | None:
     return Trial([node], {"padded": padded})
 
 
-@rules.add("cudnn-fusion", aten.relu.default)
+@rules.add(Cuda.CUDNN_FUSION, aten.relu.default)
 def fuse_with_cudnn(graph: Graph, node: Node, context: Context) -> Trial | None:
     """relu(conv(x)) and relu(conv(x) + z) are one kernel each."""
-    if not context.eager or context.options.portable or dtype(node) not in _ON_TENSOR_CORES:
+    if not context.traits.eager or context.options.portable or dtype(node) not in _ON_TENSOR_CORES:
         return None
     source = operand(node)
     pairs: list[tuple[Any, Any]] = [(source, None)]

@@ -11,23 +11,21 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from graphlathe.cost import flops
+from graphlathe.catalog.rules import Precision
 from graphlathe.errors import InvalidOptions, VerificationFailed
-from graphlathe.graph import Graph
-from graphlathe.nodes import aten, constant, dtype, is_random, is_tensor, op, operator_name
+from graphlathe.ir.cost import flops
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.marks import SITE
+from graphlathe.ir.nodes import aten, constant, dtype, is_random, is_tensor, op, operator_name
 from graphlathe.report import Verification
-from graphlathe.rewrite import Context
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.layers import LAYERS
 
-RULE = "lower-precision"
+RULE = Precision.LOWER_PRECISION
 Check = Callable[[Graph], Verification]
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_LAYERS = {
-    aten.convolution.default,
-    aten.linear.default,
-    aten.matmul.default,
-    aten.scaled_dot_product_attention.default,
-}
+_LAYERS = (*LAYERS, aten.matmul.default, aten.scaled_dot_product_attention.default)
 _FOLLOWERS = {
     *("reshape", "permute", "slice", "select", "expand", "cat", "constant_pad_nd"),
     *("pixel_shuffle", "pixel_unshuffle", "upsample_nearest2d", "upsample_bilinear2d"),
@@ -42,10 +40,10 @@ _MOST_CHECKS = 40
 
 def lower_precision(graph: Graph, context: Context) -> None:
     precision = context.options.precision
-    if precision == "tf32" and context.target != "cuda":
+    if precision == "tf32" and not context.traits.on_gpu:
         raise InvalidOptions("precision 'tf32' needs target 'cuda'; on a CPU, use 'bf16'")
-    # TF32 is a setting of the runtime, and so is OpenVINO's precision.
-    if precision == "tf32" or context.runtime not in ("torch", "aoti") or not context.allows(RULE):
+    # TF32 is a setting of the runtime.
+    if precision == "tf32" or context.traits.lowers_precision or not context.allows(RULE):
         return
     layers = [node for node in graph.nodes if op(node) in _LAYERS and _can_lower(node)]
     assert context.check is not None
@@ -124,7 +122,7 @@ def _follows(node: Node, widened: set[Node]) -> bool:
 
 
 def _can_lower(node: Node) -> bool:
-    return _is_float32(node) and not is_random(node) and "site" not in node.meta
+    return _is_float32(node) and not is_random(node) and node not in SITE
 
 
 def _is_float32(node: Any) -> bool:

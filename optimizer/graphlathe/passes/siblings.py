@@ -5,16 +5,18 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.layers import LAYERS, Layer, activation_after, layer_of
-from graphlathe.nodes import op
-from graphlathe.rewrite import Context, Rules, Trial, applying
+from graphlathe.catalog.rules import Siblings
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import op
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules, Trial, applying
+from graphlathe.rewriting.layers import LAYERS, Layer, activation_after, layer_of
 
 RULES = Rules()
 _MOST_SIBLINGS = 64
 
 
-@RULES.add("merge-siblings", *LAYERS)
+@RULES.add(Siblings.MERGE_SIBLINGS, *LAYERS)
 def siblings(graph: Graph, node: Node, context: Context) -> Trial | None:
     """[A x, B x] = split([A; B] x). Fewer calls, but the parts are no longer dense."""
     first = layer_of(node)

@@ -7,8 +7,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from graphlathe.graph import MOST_GROWTH, Decline, Graph, is_erased
-from graphlathe.nodes import (
+from graphlathe.catalog.rules import Simplify
+from graphlathe.ir.graph import MOST_GROWTH, Decline, Graph, is_erased
+from graphlathe.ir.nodes import (
     arguments,
     aten,
     constant,
@@ -26,10 +27,11 @@ from graphlathe.nodes import (
     tensors_in,
     value,
 )
-from graphlathe.pins import pin
-from graphlathe.rewrite import Context, Rules, apply_rules
-from graphlathe.shapes import moves_data
-from graphlathe.torch_private import OpOverload, expression
+from graphlathe.ir.pins import pin
+from graphlathe.ir.shapes import moves_data
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules, apply_rules
+from graphlathe.support.torch_private import OpOverload, expression
 
 RULES = Rules()
 # How much larger than their inputs all folded constants together may be.
@@ -39,14 +41,14 @@ _READ_ONLY_A_SHAPE |= {aten.new_zeros, aten.new_full}
 
 
 def simplify(graph: Graph, context: Context) -> None:
-    if context.allows("dead-code"):
+    if context.allows(Simplify.DEAD_CODE):
         for node in reversed(graph.nodes):
             if not is_erased(node) and graph.prune([node]):
-                context.record("dead-code", node, node.name)
-    if context.allows("constant-folding"):
+                context.record(Simplify.DEAD_CODE, node, node.name)
+    if context.allows(Simplify.CONSTANT_FOLDING):
         _fold_constants(graph, context)
     apply_rules(graph, context, RULES)
-    if context.allows("common-subexpressions"):
+    if context.allows(Simplify.COMMON_SUBEXPRESSIONS):
         _share(graph, context)
 
 
@@ -58,7 +60,7 @@ def _share(graph: Graph, context: Context) -> None:
         # By their text: 1, 1.0 and True are equal, yet give results of other types.
         key = (node.target, repr(map_aggregate((node.args, node.kwargs), _identity)))
         if (earlier := first.setdefault(key, node)) is not node and not is_erased(earlier):
-            context.record("common-subexpressions", node)
+            context.record(Simplify.COMMON_SUBEXPRESSIONS, node)
             graph.replace({node: earlier})
 
 
@@ -76,7 +78,7 @@ def _identity(given: Any) -> Any:
 def _fold_constants(graph: Graph, context: Context) -> None:
     allowance = MOST_TOTAL_GROWTH
     # Converters and compilers need quantized weights. PyTorch would widen them at every call.
-    widen = context.runs_whole and not context.options.portable
+    widen = context.traits.runs_whole and not context.options.portable
     for node in graph.nodes:
         if is_erased(node) or not _foldable(node, widen):
             continue
@@ -84,7 +86,9 @@ def _fold_constants(graph: Graph, context: Context) -> None:
         read = stored_bytes(node.all_input_nodes)
         growth = sum(result.numel() * result.itemsize for result in results) - read
         if growth > min(MOST_GROWTH, allowance):
-            context.refuse("constant-folding", node, f"it would add {growth / 2**20:.0f} MiB")
+            context.refuse(
+                Simplify.CONSTANT_FOLDING, node, f"it would add {growth / 2**20:.0f} MiB"
+            )
             continue
         try:
             folded = op(node)(*map_arg(node.args, _value), **map_arg(node.kwargs, _value))
@@ -94,7 +98,7 @@ def _fold_constants(graph: Graph, context: Context) -> None:
         items = (
             {node: folded} if is_tensor(node) else {i: folded[operand(i, 1)] for i in node.users}
         )
-        context.record("constant-folding", node)
+        context.record(Simplify.CONSTANT_FOLDING, node)
         with graph.before(node):
             graph.replace({old: graph.constant(new.contiguous()) for old, new in items.items()})
 
@@ -142,7 +146,7 @@ def _is_all(given: Any, number: int) -> bool:
     )
 
 
-@RULES.add("no-ops", aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+@RULES.add(Simplify.NO_OPS, aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 def neutral_operand(graph: Graph, node: Node, context: Context) -> Node | None:
     """x + 0, x - 0, x * 1 and x / 1, where they change neither shape nor type."""
     neutral = int(op(node) in (aten.mul.Tensor, aten.div.Tensor))
@@ -153,23 +157,23 @@ def neutral_operand(graph: Graph, node: Node, context: Context) -> Node | None:
     return _unchanged(node, right) if commutes and _is_all(left, neutral) else None
 
 
-@RULES.add("no-ops", aten.expand.default, aten.repeat.default)
+@RULES.add(Simplify.NO_OPS, aten.expand.default, aten.repeat.default)
 def same_shape(graph: Graph, node: Node, context: Context) -> Node | None:
     return _unchanged(node, operand(node))
 
 
-@RULES.add("no-ops", aten.constant_pad_nd.default)
+@RULES.add(Simplify.NO_OPS, aten.constant_pad_nd.default)
 def no_padding(graph: Graph, node: Node, context: Context) -> Node | None:
     return operand(node) if all(side == 0 for side in operand(node, 1)) else None
 
 
-@RULES.add("no-ops", aten.upsample_bilinear2d.vec, aten.upsample_nearest2d.vec)
+@RULES.add(Simplify.NO_OPS, aten.upsample_bilinear2d.vec, aten.upsample_nearest2d.vec)
 def same_size(graph: Graph, node: Node, context: Context) -> Node | None:
     factors = arguments(node)["scale_factors"] or ()
     return _unchanged(node, operand(node)) if all(factor == 1 for factor in factors) else None
 
 
-@RULES.add("no-ops", aten.cat.default)
+@RULES.add(Simplify.NO_OPS, aten.cat.default)
 def single_part(graph: Graph, node: Node, context: Context) -> Node | None:
     parts = [part for part in operand(node) if 0 not in shape(part)]
     if len(parts) == 1:
@@ -179,12 +183,12 @@ def single_part(graph: Graph, node: Node, context: Context) -> Node | None:
     return None
 
 
-@RULES.add("no-ops", aten.relu.default, aten.abs.default)
+@RULES.add(Simplify.NO_OPS, aten.relu.default, aten.abs.default)
 def idempotent(graph: Graph, node: Node, context: Context) -> Node | None:
     return operand(node) if op(operand(node)) is op(node) else None
 
 
-@RULES.add("no-ops", aten.sym_size.int)
+@RULES.add(Simplify.NO_OPS, aten.sym_size.int)
 def size_from_inputs(graph: Graph, node: Node, context: Context) -> Node | None:
     """A tensor whose size is read would look shared, and could not be fused."""
     if operand(node).op == "placeholder":
@@ -196,13 +200,13 @@ def size_from_inputs(graph: Graph, node: Node, context: Context) -> Node | None:
     return size if isinstance(size, Node) else None
 
 
-@RULES.add("no-ops", aten.masked_fill.Scalar)
+@RULES.add(Simplify.NO_OPS, aten.masked_fill.Scalar)
 def nothing_masked(graph: Graph, node: Node, context: Context) -> Node | None:
     mask = known(operand(node, 1))
     return _unchanged(node, operand(node)) if mask is not None and not mask.any() else None
 
 
-@RULES.add("merge-views", aten.permute.default)
+@RULES.add(Simplify.MERGE_VIEWS, aten.permute.default)
 def merge_permutes(graph: Graph, node: Node, context: Context) -> Node | None:
     """Permutes compose, and one that moves only size-1 axes is a reshape."""
     x, order = operand(node), operand(node, 1)
@@ -211,7 +215,7 @@ def merge_permutes(graph: Graph, node: Node, context: Context) -> Node | None:
     return None if moves_data(order, shape(x)) else graph.reshape(x, shape(node))
 
 
-@RULES.add("merge-views", aten.reshape.default)
+@RULES.add(Simplify.MERGE_VIEWS, aten.reshape.default)
 def merge_reshapes(graph: Graph, node: Node, context: Context) -> Node | None:
     x = operand(node)
     if shape(x) == shape(node):
@@ -219,7 +223,7 @@ def merge_reshapes(graph: Graph, node: Node, context: Context) -> Node | None:
     return graph.again(node, self=operand(x)) if op(x) is aten.reshape.default else None
 
 
-@RULES.add("merge-views", aten.slice.Tensor)
+@RULES.add(Simplify.MERGE_VIEWS, aten.slice.Tensor)
 def merge_slices(graph: Graph, node: Node, context: Context) -> Node | None:
     outer, x = arguments(node), operand(node)
     if op(x) is not aten.slice.Tensor or (inner := arguments(x))["dim"] != outer["dim"]:

@@ -9,7 +9,7 @@ from graphlathe.passes.algebra import (
     scales,
     slices,
 )
-from graphlathe.rewrite import applying
+from graphlathe.rewriting.driver import applying
 
 algebra = applying(
     scales.RULES,

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.layers import stored
-from graphlathe.nodes import arguments, aten, constant, dtype, is_tensor, op, rank, shape, value
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import arguments, aten, constant, dtype, is_tensor, op, rank, shape, value
+from graphlathe.rewriting.layers import stored
 
 AFFINE = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor, aten.neg.default)
 Factor = torch.Tensor | None

@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from graphlathe.graph import Decline, Graph
-from graphlathe.layers import Layer, layer_of
-from graphlathe.nodes import aten, dtype, is_tensor, op, shape, sole_reader
+from graphlathe.catalog.rules import Algebra
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import aten, dtype, is_tensor, op, shape, sole_reader
 from graphlathe.passes.algebra.affine import Affine, affine_of
-from graphlathe.rewrite import Context, Rules
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.layers import Layer, layer_of
 
 RULES = Rules()
 _MOST_TERMS = 12
 
 
-@RULES.add("merge-branches", aten.add.Tensor)
+@RULES.add(Algebra.MERGE_BRANCHES, aten.add.Tensor)
 def merge_branches(graph: Graph, node: Node, context: Context) -> Node | None:
     """conv(x, A) + conv(x, B) = conv(x, A + B), with the kernels centred on each other.
 

@@ -7,11 +7,23 @@ from functools import reduce
 import torch
 from torch.fx import Node
 
-from graphlathe.chains import Upstream
-from graphlathe.graph import Decline, Graph
-from graphlathe.layers import LAYERS, Layer, layer_of
-from graphlathe.nodes import arguments, aten, axes_of, dtype, op, operand, rank, shape, sole_reader
-from graphlathe.rewrite import Context, Rules
+from graphlathe.catalog.rules import Algebra
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import (
+    arguments,
+    aten,
+    axes_of,
+    dtype,
+    op,
+    operand,
+    rank,
+    shape,
+    sole_reader,
+)
+from graphlathe.rewriting.chains import Upstream
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.layers import LAYERS, Layer, layer_of
 
 RULES = Rules()
 # Writing and reading one element takes about as long as this many multiply-adds.
@@ -37,7 +49,7 @@ _AVERAGES = (
 )
 
 
-@RULES.add("merge-linear", *LAYERS)
+@RULES.add(Algebra.MERGE_LINEAR, *LAYERS)
 def merge_linear(graph: Graph, node: Node, context: Context) -> Node | None:
     """B (A x + a) + b = (B A) x + (B a + b), where one of the two is per position."""
     if (second := layer_of(node)) is None or not second.plain:
@@ -64,7 +76,7 @@ def _merging_pays(first: Layer, second: Layer) -> bool:
     return first.inputs * second.outputs * taps <= first.weight.numel() + second.weight.numel()
 
 
-@RULES.add("cheaper-side", *LAYERS)
+@RULES.add(Algebra.CHEAPER_SIDE, *LAYERS)
 def before_resize(graph: Graph, node: Node, context: Context) -> Node | None:
     if (layer := layer_of(node)) is None or not layer.pointwise:
         return None
@@ -92,7 +104,7 @@ def _at_axis_one(layer: Layer, x: Node) -> Layer:
     return Layer(x, weight, layer.bias, ones, (0,) * len(ones), ones)
 
 
-@RULES.add("cheaper-side", *_AVERAGES, aten.mean.dim)
+@RULES.add(Algebra.CHEAPER_SIDE, *_AVERAGES, aten.mean.dim)
 def after_average(graph: Graph, node: Node, context: Context) -> Node | None:
     x, given = operand(node), arguments(node)
     layer = layer_of(x) if sole_reader(x) else None
@@ -122,7 +134,7 @@ def _averages_zeros(given: dict[str, object]) -> bool:
     return bool(given.get("count_include_pad")) and bool(torch.tensor(padding).any())
 
 
-@RULES.add("cheaper-side", *LAYERS)
+@RULES.add(Algebra.CHEAPER_SIDE, *LAYERS)
 def before_cat(graph: Graph, node: Node, context: Context) -> Node | None:
     """W cat(a, b) = Wa a + Wb b, for the parts that then move or merge further up."""
     layer = layer_of(node)

@@ -5,12 +5,10 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.layers import layer_of
-from graphlathe.nodes import (
+from graphlathe.catalog.rules import Algebra
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import (
     aten,
-    channels_last,
-    inverse,
     is_elementwise,
     is_spatial,
     is_static,
@@ -20,14 +18,17 @@ from graphlathe.nodes import (
     shape,
     sole_reader,
 )
-from graphlathe.rewrite import Context, Rules
-from graphlathe.shapes import moves_data
+from graphlathe.ir.shapes import moves_data
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.layers import layer_of
+from graphlathe.support.strides import channels_last, inverse
 
 RULES = Rules()
 _FARTHEST = 6
 
 
-@RULES.add("permute-weights", aten.linear.default)
+@RULES.add(Algebra.PERMUTE_WEIGHTS, aten.linear.default)
 def flattened_input(graph: Graph, node: Node, context: Context) -> Node | None:
     """A linear layer can read a flattened tensor in whatever order that lies in memory."""
     layer = layer_of(node)
@@ -39,7 +40,7 @@ def flattened_input(graph: Graph, node: Node, context: Context) -> Node | None:
     source, order = x, tuple(range(rank(x)))
     if op(x) is aten.permute.default:
         source, order = operand(x), inverse(operand(x, 1))
-    if _is_image(source) and (context.eager or context.target == "edge"):
+    if _is_image(source) and context.traits.wants_layout:
         order = tuple(order[axis] for axis in channels_last(rank(x)))
     if order[:kept] != tuple(range(kept)) or not moves_data(order, shape(x)):
         return None
@@ -49,7 +50,7 @@ def flattened_input(graph: Graph, node: Node, context: Context) -> Node | None:
     return replace(layer, x=flattened, weight=weight).emit(graph)
 
 
-@RULES.add("permute-weights", aten.reshape.default)
+@RULES.add(Algebra.PERMUTE_WEIGHTS, aten.reshape.default)
 def unflattened_output(graph: Graph, node: Node, context: Context) -> Node | None:
     """A linear layer can make an image channels-last."""
     layer = layer_of(operand(node)) if sole_reader(operand(node)) else None
@@ -58,7 +59,7 @@ def unflattened_output(graph: Graph, node: Node, context: Context) -> Node | Non
     sizes, order = shape(node), channels_last(rank(node))
     if sizes[0] != shape(layer.x)[0] or not is_static(sizes[1:]) or not moves_data(order, sizes):
         return None
-    if not context.eager and context.target != "edge":
+    if not context.traits.wants_layout:
         return None
     rows = torch.arange(layer.outputs).reshape(1, *sizes[1:])
     with graph.owned_by(operand(node)):

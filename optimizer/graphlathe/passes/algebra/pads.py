@@ -4,15 +4,17 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from graphlathe.graph import Decline, Graph
-from graphlathe.layers import layer_of
-from graphlathe.nodes import arguments, aten, is_static, op, operand, shape
-from graphlathe.rewrite import Context, Rules
+from graphlathe.catalog.rules import Algebra
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import arguments, aten, is_static, op, operand, shape
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.layers import layer_of
 
 RULES = Rules()
 
 
-@RULES.add("fold-pads", aten.convolution.default)
+@RULES.add(Algebra.FOLD_PADS, aten.convolution.default)
 def fold_pad(graph: Graph, node: Node, context: Context) -> Node | None:
     """Uneven padding folds too, where the stride never reaches the difference."""
     given, pad = arguments(node), operand(node)
@@ -39,7 +41,7 @@ def fold_pad(graph: Graph, node: Node, context: Context) -> Node | None:
     return graph.again(node, input=x, padding=padding)
 
 
-@RULES.add("dead-taps", aten.convolution.default)
+@RULES.add(Algebra.DEAD_TAPS, aten.convolution.default)
 def dead_taps(graph: Graph, node: Node, context: Context) -> Node | None:
     """On an image smaller than a kernel's reach, the outer taps read nothing but padding."""
     layer = layer_of(node)

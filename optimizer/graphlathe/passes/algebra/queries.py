@@ -3,16 +3,24 @@
 import torch
 from torch.fx import Node
 
-from graphlathe.graph import Decline, Graph
-from graphlathe.heads import Projection, additive_mask, projection_of, rows_that_see, scale_of
-from graphlathe.layers import stored
-from graphlathe.nodes import arguments, aten, dtype, is_static, op, operand, rank, shape
-from graphlathe.rewrite import Context, Rules
+from graphlathe.catalog.rules import Algebra
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import arguments, aten, dtype, is_static, op, operand, rank, shape
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.layers import stored
+from graphlathe.rewriting.projections import (
+    Projection,
+    additive_mask,
+    projection_of,
+    rows_that_see,
+    scale_of,
+)
 
 RULES = Rules()
 
 
-@RULES.add("few-queries", aten.scaled_dot_product_attention.default)
+@RULES.add(Algebra.FEW_QUERIES, aten.scaled_dot_product_attention.default)
 def few_queries(graph: Graph, node: Node, context: Context) -> Node | None:
     """q (K x + b) = (q K) x + q b, and the weighted sum of V x + c is V (that of x) + c.
 

@@ -7,12 +7,15 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from graphlathe.chains import LONGEST_CHAIN, VIEWS, Upstream, axis_across, resized
-from graphlathe.graph import Decline, Graph
-from graphlathe.layers import layer_of, stored
-from graphlathe.nodes import arguments, aten, constant, op, operand, rank, shape, sole_reader
+from graphlathe.catalog.rules import Algebra
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.marks import CONSTANT
+from graphlathe.ir.nodes import arguments, aten, constant, op, operand, rank, shape, sole_reader
 from graphlathe.passes.algebra.affine import AFFINE, Affine, Factor, affine_of, per_channel
-from graphlathe.rewrite import Context, Replacement, Rules
+from graphlathe.rewriting.chains import LONGEST_CHAIN, VIEWS, Upstream, axis_across, resized
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Replacement, Rules
+from graphlathe.rewriting.layers import layer_of, stored
 
 RULES = Rules()
 _BATCH_NORMS = (
@@ -26,7 +29,7 @@ _BATCH_NORMS = (
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default, aten.group_norm.default)
 
 
-@RULES.add("batch-norm", operator.getitem)
+@RULES.add(Algebra.BATCH_NORM, operator.getitem)
 def batch_norm(graph: Graph, node: Node, context: Context) -> Node | None:
     """With fixed statistics, batch norm is x * w / sqrt(var + eps) + (b - mean * that)."""
     norm = operand(node)
@@ -48,7 +51,7 @@ def batch_norm(graph: Graph, node: Node, context: Context) -> Node | None:
     return _into_earlier(graph, affine) or affine.emit(graph)
 
 
-@RULES.add("fold-scales", *AFFINE)
+@RULES.add(Algebra.FOLD_SCALES, *AFFINE)
 def scale_and_shift(graph: Graph, node: Node, context: Context) -> Replacement | None:
     if (affine := affine_of(node)) is None:
         return None
@@ -62,7 +65,7 @@ def scale_and_shift(graph: Graph, node: Node, context: Context) -> Replacement |
     return None
 
 
-@RULES.add("fold-scales", aten.relu.default)
+@RULES.add(Algebra.FOLD_SCALES, aten.relu.default)
 def across_relu(graph: Graph, node: Node, context: Context) -> Replacement | None:
     """relu(s * x + b) = s * clamp(x, at -b / s) + b: one pass, and the next layer takes s and b."""
     affine = affine_of(operand(node)) if sole_reader(operand(node)) else None
@@ -82,24 +85,24 @@ def across_relu(graph: Graph, node: Node, context: Context) -> Replacement | Non
 
     clamped = graph.call(aten.maximum.default, x, bound(scale > 0, -torch.inf))
     if (scale < 0).any():
-        if not context.eager:
+        if not context.traits.eager:
             return None
         limits = operand(clamped, 1), bound(scale < 0, torch.inf)
         clamped = graph.call(aten.clamp.Tensor, x, *limits)
     return _into_later(graph, node, clamped, axis, scale, shift)
 
 
-@RULES.add("fold-scales", *_NORMS)
+@RULES.add(Algebra.FOLD_SCALES, *_NORMS)
 def norm_weights(graph: Graph, node: Node, context: Context) -> Replacement | None:
     """A norm's own weight and bias go into the layers that read it."""
     found = _norm_factors(node)
     if found is None or found[1] is None or not _all_layers(graph, node, found[0]):
         return None
     # Fused norm kernels apply their weights for free, and some are slower without them.
-    apart = context.target == "edge" or op(node) is aten.rms_norm.default
-    if context.on_openvino and op(node) is aten.layer_norm.default:
+    apart = context.traits.converted or op(node) is aten.rms_norm.default
+    if context.traits.bare_norms and op(node) is aten.layer_norm.default:
         apart = not any(map(_shares_its_weight, node.users))
-    if not apart and not context.forces("fold-scales"):
+    if not apart and not context.forces(Algebra.FOLD_SCALES):
         return None
     axis, scale, shift = found
     bare = graph.again(node, weight=None, **({"bias": None} if shift is not None else {}))
@@ -168,7 +171,7 @@ def _norm_factors(node: Node) -> tuple[int, Factor, Factor] | None:
         return None
     if any(x is not None and constant(x) is None for x in held):
         return None
-    scale, shift = (None if x is None else x.meta["constant"].double() for x in held)
+    scale, shift = (None if x is None else CONSTANT[x].double() for x in held)
     return 1 if op(node) is aten.group_norm.default else rank(node) - 1, scale, shift
 
 

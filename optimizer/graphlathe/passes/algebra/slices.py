@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from graphlathe.chains import LONGEST_CHAIN, VIEWS, axis_across, resized
-from graphlathe.graph import Graph
-from graphlathe.layers import LAYERS, layer_of
-from graphlathe.nodes import (
+from graphlathe.catalog.rules import Algebra
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.marks import SITE
+from graphlathe.ir.nodes import (
     arguments,
     aten,
     is_elementwise,
@@ -20,7 +20,10 @@ from graphlathe.nodes import (
     rank,
     shape,
 )
-from graphlathe.rewrite import Context, Rules
+from graphlathe.rewriting.chains import LONGEST_CHAIN, VIEWS, axis_across, resized
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.layers import LAYERS, layer_of
 
 RULES = Rules()
 _ATTENTION = aten.scaled_dot_product_attention.default
@@ -29,7 +32,7 @@ _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 Window = tuple[int, int | None, int | None, int]
 
 
-@RULES.add("early-slices", aten.slice.Tensor, aten.select.int)
+@RULES.add(Algebra.EARLY_SLICES, aten.slice.Tensor, aten.select.int)
 def slice_earlier(graph: Graph, node: Node, context: Context) -> dict[Node, Node] | None:
     """When all readers of a value take the same part of it, compute only that part."""
     x, window = operand(node), _window(node)
@@ -73,7 +76,7 @@ def _computes(graph: Graph, x: Node, axis: int) -> bool:
             return False
         x, axis = operand(x), before
     known = op(x) in (*LAYERS, *_NORMS, *_ALONG_ONE_AXIS, _ATTENTION, aten.matmul.default)
-    return (known or is_elementwise(x)) and is_pure(x) and "site" not in x.meta
+    return (known or is_elementwise(x)) and is_pure(x) and x not in SITE
 
 
 def _sliced(

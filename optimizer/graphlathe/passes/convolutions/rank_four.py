@@ -4,19 +4,21 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.layers import activation_after, layer_of
-from graphlathe.nodes import aten, operand, rank, shape
-from graphlathe.rewrite import Context, Rules
+from graphlathe.catalog.rules import Convolutions
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import aten, operand, rank, shape
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.layers import activation_after, layer_of
 
 RULES = Rules()
 
 
-@RULES.add("rank-four", aten.convolution.default, aten.group_norm.default)
+@RULES.add(Convolutions.RANK_FOUR, aten.convolution.default, aten.group_norm.default)
 def rank_four(graph: Graph, node: Node, context: Context) -> dict[Node, Node] | None:
     layer, x = layer_of(node), operand(node)
     is_norm = node.target is aten.group_norm.default
-    if not context.eager or rank(node) != 3 or not (layer or is_norm):
+    if not context.traits.eager or rank(node) != 3 or not (layer or is_norm):
         return None
     image = graph.reshape(x, [*shape(x)[:2], 1, shape(x)[2]])
     if layer:

@@ -2,18 +2,20 @@
 
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.layers import layer_of, with_activation
-from graphlathe.nodes import aten
-from graphlathe.rewrite import Context, Rules, Trial
-from graphlathe.space_depth import on_shuffled, shuffle, shuffle_plan
+from graphlathe.catalog.rules import Convolutions
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import aten
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules, Trial
+from graphlathe.rewriting.layers import layer_of, with_activation
+from graphlathe.rewriting.space_depth import on_shuffled, shuffle, shuffle_plan
 
 RULES = Rules()
 # With this many channels a matrix unit is already full.
 _ENOUGH_CHANNELS = 32
 
 
-@RULES.add("conv-shuffle", aten.convolution.default)
+@RULES.add(Convolutions.CONV_SHUFFLE, aten.convolution.default)
 def conv_shuffle(graph: Graph, node: Node, context: Context) -> Trial | None:
     layer = layer_of(node)
     if layer is None or layer.transposed or max(layer.stride) == 1:

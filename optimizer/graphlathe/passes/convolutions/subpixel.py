@@ -7,17 +7,19 @@ from itertools import product
 import torch
 from torch.fx import Node
 
-from graphlathe.graph import Decline, Graph
-from graphlathe.layers import Layer, layer_of
-from graphlathe.nodes import arguments, aten, op, operand, shape, sole_reader
-from graphlathe.rewrite import Context, Rules, Trial
-from graphlathe.space_depth import shuffled_kernel, unshuffle
+from graphlathe.catalog.rules import Convolutions
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import arguments, aten, op, operand, shape, sole_reader
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules, Trial
+from graphlathe.rewriting.layers import Layer, layer_of
+from graphlathe.rewriting.space_depth import shuffled_kernel, unshuffle
 
 RULES = Rules()
 _NEAREST = (aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
 
 
-@RULES.add("subpixel-conv", aten.convolution.default)
+@RULES.add(Convolutions.SUBPIXEL_CONV, aten.convolution.default)
 def subpixel(graph: Graph, node: Node, context: Context) -> Trial | None:
     layer = layer_of(node)
     if layer is None:
@@ -32,7 +34,7 @@ def subpixel(graph: Graph, node: Node, context: Context) -> Trial | None:
         raise Decline("the output padding reaches past the kernel")
     versions = {"low resolution": lambda: _low_resolution(graph, spread)}
     # It more than halves the multiplications, but a converter pays a transpose for it.
-    expected = "low resolution" if upsampled and context.target != "edge" else None
+    expected = "low resolution" if upsampled and not context.traits.converted else None
     return Trial([layer.x, node] if upsampled else [node], versions, expected, dense=True)
 
 

@@ -13,12 +13,16 @@ from functools import cache, partial
 import torch
 from torch.fx import Node
 
-from graphlathe.graph import Decline, Graph
-from graphlathe.layers import Layer, activation_after, layer_of, stored
-from graphlathe.nodes import aten, dtype, is_static, shape, value
-from graphlathe.rewrite import Context, Rules, Trial
+from graphlathe.catalog.rules import Convolutions
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.marks import Flag
+from graphlathe.ir.nodes import aten, dtype, is_static, shape, value
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules, Trial
+from graphlathe.rewriting.layers import Layer, activation_after, layer_of, stored
 
 RULES = Rules()
+_AT_POINTS = Flag("at points")
 # Each further point nearly doubles the rounding error. With ten it is some 20 times the direct one.
 _MOST_POINTS = 10
 # A transform spans whole rows up to this width. Wider ones are cut into blocks.
@@ -56,10 +60,10 @@ class _Tiling:
         return self.tiles * self.tile != self.results
 
 
-@RULES.add("winograd", aten.convolution.default)
+@RULES.add(Convolutions.WINOGRAD, aten.convolution.default)
 def winograd(graph: Graph, node: Node, context: Context) -> Trial | None:
     layer = layer_of(node)
-    if layer is None or layer.transposed or layer.stride[-1] != 1 or "at points" in node.meta:
+    if layer is None or layer.transposed or layer.stride[-1] != 1 or node in _AT_POINTS:
         return None
     taps, widths = layer.kernel[-1], [shape(layer.x)[-1], shape(node)[-1]]
     if not 1 < taps < _MOST_POINTS or layer.weight.shape[1] == 1:
@@ -74,7 +78,7 @@ def winograd(graph: Graph, node: Node, context: Context) -> Trial | None:
     ]
     best = min(tilings, key=partial(_share_of_cost, graph, node, layer))
     share = _share_of_cost(graph, node, layer, best)
-    if share > _PROMISING and not context.forces("winograd"):
+    if share > _PROMISING and not context.forces(Convolutions.WINOGRAD):
         return None
     activation = activation_after(node)
 
@@ -83,7 +87,7 @@ def winograd(graph: Graph, node: Node, context: Context) -> Trial | None:
 
     name = f"F({best.tile}, {taps})"
     # The other runtimes pay for leaving their own layouts, or repack the weights at each call.
-    expected = name if share < _SAFE and context.on_openvino else None
+    expected = name if share < _SAFE and context.traits.products_on_images else None
     return Trial([node, activation] if activation else [node], {name: transformed}, expected, True)
 
 
@@ -192,5 +196,5 @@ def _at_points(graph: Graph, layer: Layer, tiling: _Tiling, x: Node, kernel: tor
     groups = tiling.points * layer.groups
     geometry = {"padding": padding, "dilation": dilation, "groups": groups}
     y = replace(layer, x=x, weight=weight, bias=None, **geometry).emit(graph)  # type: ignore[arg-type]
-    y.meta["at points"] = True
+    _AT_POINTS.add(y)
     return graph.move_axis(y, 1, -1)

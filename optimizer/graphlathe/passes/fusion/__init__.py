@@ -1,6 +1,6 @@
 """Recognizes operators that a program spells out, and drops copies that only feed them."""
 
 from graphlathe.passes.fusion import activations, attention, broadcasts, norms, views
-from graphlathe.rewrite import applying
+from graphlathe.rewriting.driver import applying
 
 fusion = applying(broadcasts.RULES, norms.RULES, activations.RULES, attention.RULES, views.RULES)

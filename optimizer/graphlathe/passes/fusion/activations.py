@@ -7,15 +7,17 @@ from typing import Any
 
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.nodes import arguments, aten, dtype, is_tensor, op, operand, shape
+from graphlathe.catalog.rules import Fusion
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import arguments, aten, dtype, is_tensor, op, operand, shape
 from graphlathe.passes.fusion.products import PRODUCTS, near, plus, product_of
-from graphlathe.rewrite import Context, Rules
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
 
 RULES = Rules()
 
 
-@RULES.add("activations", *PRODUCTS)
+@RULES.add(Fusion.ACTIVATIONS, *PRODUCTS)
 def gated(graph: Graph, node: Node, context: Context) -> Node | None:
     """c * x * gate(x), for each gate that an operator has."""
     if not dtype(node).is_floating_point:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from graphlathe.graph import Decline, Graph
-from graphlathe.nodes import (
+from graphlathe.catalog.rules import Fusion
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import (
     arguments,
     aten,
     dtype,
@@ -21,7 +22,8 @@ from graphlathe.nodes import (
     value,
 )
 from graphlathe.passes.fusion.products import PRODUCTS, number_in, product_of
-from graphlathe.rewrite import Context, Rules
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
 
 RULES = Rules()
 _ATTENTION = aten.scaled_dot_product_attention.default
@@ -30,7 +32,7 @@ _MOST_STEPS = 8
 _HIDDEN = -1e9
 
 
-@RULES.add("attention", aten.matmul.default)
+@RULES.add(Fusion.ATTENTION, aten.matmul.default)
 def attention(graph: Graph, node: Node, context: Context) -> Node | None:
     """softmax(scale * Q K' + mask) V, with the softmax over the keys."""
     weights, values = operand(node), operand(node, 1)
@@ -169,7 +171,7 @@ def _number(number: float, like: Node) -> torch.Tensor:
     return torch.tensor(number, dtype=dtype(like), device=value(like).device)
 
 
-@RULES.add("attention", _ATTENTION)
+@RULES.add(Fusion.ATTENTION, _ATTENTION)
 def constant_mask(graph: Graph, node: Node, context: Context) -> Node | None:
     """A mask that hides nothing goes; a boolean one becomes the floats that are added."""
     mask = arguments(node)["attn_mask"]

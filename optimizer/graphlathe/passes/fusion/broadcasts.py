@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from graphlathe.graph import Decline, Graph
-from graphlathe.layers import Layer
-from graphlathe.nodes import (
+from graphlathe.catalog.rules import Fusion
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import (
     arguments,
     aten,
     constant,
@@ -17,7 +17,9 @@ from graphlathe.nodes import (
     shape,
     sole_reader,
 )
-from graphlathe.rewrite import Context, Rules
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.layers import Layer
 
 RULES = Rules()
 _BROADCASTING = (
@@ -27,7 +29,7 @@ _BROADCASTING = (
 )
 
 
-@RULES.add("expand-bmm", aten.matmul.default)
+@RULES.add(Fusion.EXPAND_BMM, aten.matmul.default)
 def unflatten_batches(graph: Graph, node: Node, context: Context) -> Node | None:
     """A decomposed matmul flattens its batch axes for `bmm`, which hides what broadcasts."""
     sides: Any = node.args
@@ -40,7 +42,7 @@ def unflatten_batches(graph: Graph, node: Node, context: Context) -> Node | None
     return graph.reshape(graph.call(aten.matmul.default, left, right), shape(node))
 
 
-@RULES.add("expand-bmm", aten.matmul.default)
+@RULES.add(Fusion.EXPAND_BMM, aten.matmul.default)
 def expanded_batch(graph: Graph, node: Node, context: Context) -> Node | None:
     sides: Any = node.args
     if min(map(rank, sides)) < 2 or not any(map(_is_expanded, sides)):
@@ -78,7 +80,7 @@ def _expanded(graph: Graph, x: Node, like: Node) -> Node:
     return graph.call(aten.expand.default, x, list(map(graph.size, shape(like))))
 
 
-@RULES.add("expand-elementwise", *_BROADCASTING)
+@RULES.add(Fusion.EXPAND_ELEMENTWISE, *_BROADCASTING)
 def expanded_operand(graph: Graph, node: Node, context: Context) -> Node | None:
     # A tensor of rank 0 has less say in the result's type than its expansion has.
     bare = {
@@ -91,7 +93,7 @@ def expanded_operand(graph: Graph, node: Node, context: Context) -> Node | None:
     return _expanded(graph, result, node)
 
 
-@RULES.add("grouped-attention", aten.scaled_dot_product_attention.default)
+@RULES.add(Fusion.GROUPED_ATTENTION, aten.scaled_dot_product_attention.default)
 def repeated_heads(graph: Graph, node: Node, context: Context) -> Node | None:
     given = arguments(node)
     key, values = (_unrepeated(graph, given[name]) for name in ("key", "value"))
@@ -116,7 +118,7 @@ def _unrepeated(graph: Graph, x: Node) -> Node | None:
     return graph.reshape(source, [batch, shape(source)[1], length, width])
 
 
-@RULES.add("linear", aten.matmul.default)
+@RULES.add(Fusion.LINEAR, aten.matmul.default)
 def constant_matrix(graph: Graph, node: Node, context: Context) -> Node | None:
     x, weight = operand(node), constant(operand(node, 1))
     if weight is None or weight.dim() != 2 or not weight.is_floating_point():
@@ -124,7 +126,7 @@ def constant_matrix(graph: Graph, node: Node, context: Context) -> Node | None:
     return Layer(x, weight.t()).emit(graph)
 
 
-@RULES.add("linear", aten.linear.default)
+@RULES.add(Fusion.LINEAR, aten.linear.default)
 def unflatten_rows(graph: Graph, node: Node, context: Context) -> Node | None:
     """A decomposed linear layer flattens its rows, which hides its neighbours from it."""
     flat, reader = operand(node), sole_reader(node)

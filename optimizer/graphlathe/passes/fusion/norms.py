@@ -5,13 +5,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from graphlathe.graph import Decline, Graph
-from graphlathe.nodes import (
+from graphlathe.catalog.rules import Fusion
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import (
     arguments,
     aten,
     axes_of,
     dtype,
-    inverse,
     is_static,
     is_tensor,
     op,
@@ -20,12 +20,14 @@ from graphlathe.nodes import (
     shape,
 )
 from graphlathe.passes.fusion.products import PRODUCTS, plus
-from graphlathe.rewrite import Context, Rules
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
+from graphlathe.support.strides import inverse
 
 RULES = Rules()
 
 
-@RULES.add("layer-norm", *PRODUCTS)
+@RULES.add(Fusion.LAYER_NORM, *PRODUCTS)
 def layer_norm(graph: Graph, node: Node, context: Context) -> Node | None:
     """(x - mean(x)) / sqrt(var(x) + eps), with both moments over the same axes."""
     if (found := _normalized(node)) is None:
@@ -46,7 +48,7 @@ def layer_norm(graph: Graph, node: Node, context: Context) -> Node | None:
     )
 
 
-@RULES.add("rms-norm", *PRODUCTS)
+@RULES.add(Fusion.RMS_NORM, *PRODUCTS)
 def rms_norm(graph: Graph, node: Node, context: Context) -> Node | None:
     """x / sqrt(mean(x * x) + eps)."""
     if (found := _normalized(node)) is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from graphlathe.nodes import aten, dtype, is_tensor, op, operand, rank, scalar
+from graphlathe.ir.nodes import aten, dtype, is_tensor, op, operand, rank, scalar
 
 PRODUCTS = (aten.mul.Tensor, aten.div.Tensor)
 _MOST_FACTORS = 6

@@ -2,18 +2,20 @@
 
 from torch.fx import Node
 
-from graphlathe.chains import VIEWS, factors_of, views_before
-from graphlathe.graph import Graph
-from graphlathe.nodes import aten, op, operand, shape, sole_reader
-from graphlathe.rewrite import Context, Rules
-from graphlathe.shapes import reshape_groups
+from graphlathe.catalog.rules import Fusion
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import aten, op, operand, shape, sole_reader
+from graphlathe.ir.shapes import reshape_groups
+from graphlathe.rewriting.chains import VIEWS, factors_of, views_before
+from graphlathe.rewriting.context import Context
+from graphlathe.rewriting.driver import Rules
 
 RULES = Rules()
 # Converters have no transpose of higher rank.
 _MOST_AXES = 6
 
 
-@RULES.add("view-chains", *VIEWS)
+@RULES.add(Fusion.VIEW_CHAINS, *VIEWS)
 def one_permute(graph: Graph, node: Node, context: Context) -> Node | None:
     """Split, permute, merge. A reshape that only splits suits an input in any memory order."""
     if op(sole_reader(node)) in VIEWS:

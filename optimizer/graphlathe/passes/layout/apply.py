@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.nodes import (
-    Order,
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.marks import CHANNELS_LAST, REORDERED, SITE
+from graphlathe.ir.nodes import (
     arguments,
     aten,
     axes_of,
-    channels_last,
     constant,
-    inverse,
     is_tensor,
     op,
     operand,
@@ -26,10 +24,11 @@ from graphlathe.nodes import (
     shape,
     value,
 )
+from graphlathe.ir.pins import dense, pin
 from graphlathe.passes.layout.frames import Frame, Port
 from graphlathe.passes.layout.handlers import RESHAPE
 from graphlathe.passes.layout.problem import Problem
-from graphlathe.pins import dense, pin
+from graphlathe.support.strides import Order, channels_last, inverse
 
 
 def apply_plans(graph: Graph, problem: Problem) -> None:
@@ -37,7 +36,7 @@ def apply_plans(graph: Graph, problem: Problem) -> None:
         _insert_copies(graph, problem)
     for frame in problem.frames:
         as_written = frame.changed and _stays_as_written(frame, problem.eager)
-        frame.node.meta["channels_last"] = as_written and not frame.tail
+        CHANNELS_LAST[frame.node] = as_written and not frame.tail
         if not frame.changed:
             continue
         with graph.before(frame.node):
@@ -129,10 +128,10 @@ def _respell(graph: Graph, frame: Frame) -> None:
     if handler.remap:
         changes |= handler.remap(given, whole)
     new = graph.again(node, **changes)
-    new.meta["reordered"] = True
-    if "site" in node.meta:
+    REORDERED.add(new)
+    if node in SITE:
         orders = {port.argument: list(whole) for port in frame.inputs if port.argument}
-        new.meta["site"] = {**node.meta["site"], "orders": orders}
+        SITE[new] = {**SITE[node], "orders": orders}
     graph.replace({port.tensor: _restored(graph, new, port) for port in frame.outputs})
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.nodes import (
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.marks import CHANNELS_LAST, FROZEN, REORDERED, WINDOWS
+from graphlathe.ir.nodes import (
     aten,
-    channels_last,
     is_tensor,
     module_path,
     operand,
@@ -24,7 +24,8 @@ from graphlathe.passes.layout.handlers import RESHAPE, has_handler
 from graphlathe.passes.layout.problem import Problem, Use, Value
 from graphlathe.passes.layout.solve import improve
 from graphlathe.report import Transpose
-from graphlathe.torch_private import OpOverload
+from graphlathe.support.strides import channels_last
+from graphlathe.support.torch_private import OpOverload
 
 
 @dataclass
@@ -41,7 +42,7 @@ def census(graph: Graph) -> Census:
         problem = _as_a_backend_runs_it(part)
         for value in problem.values.values():
             # Gathering a convolution's windows is part of its kernel, and stays channels-last.
-            if "windows" in value.node.meta:
+            if value.node in WINDOWS:
                 continue
             found.transposes += [
                 _explain(part, value, uses) for uses in value.conversions().values()
@@ -50,7 +51,7 @@ def census(graph: Graph) -> Census:
         for frame in problem.frames:
             node = frame.node
             spatial = any(is_tensor(x) and rank(x) > 2 for x in node.all_input_nodes)
-            known = frame.handler or has_handler(node) or ("frozen" in node.meta and _is_aten(node))
+            known = frame.handler or has_handler(node) or (node in FROZEN and _is_aten(node))
             if isinstance(node.target, OpOverload) and frame.outputs and spatial and not known:
                 missing.add(operator_name(node))
     found.missing_handlers = sorted(missing)
@@ -59,10 +60,8 @@ def census(graph: Graph) -> Census:
 
 def _channels_last_nodes(graph: Graph, problem: Problem) -> set[Node]:
     """Nodes that the layout pass reordered, and those that read one without a transpose."""
-    found = {
-        frame.node for frame in problem.frames if frame.node.meta.get("channels_last", frame.must)
-    }
-    found |= {node for node in graph.fx.nodes if "reordered" in node.meta}
+    found = {frame.node for frame in problem.frames if CHANNELS_LAST.get(frame.node, frame.must)}
+    found |= {node for node in graph.fx.nodes if node in REORDERED}
     transposed = {
         use.port.tensor
         for value in problem.values.values()

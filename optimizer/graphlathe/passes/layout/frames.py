@@ -12,13 +12,12 @@ from typing import Any
 
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.nodes import (
-    Order,
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.marks import ORDER
+from graphlathe.ir.nodes import (
     arguments,
     aten,
     axes_of,
-    channels_last,
     is_static,
     is_tensor,
     op,
@@ -28,9 +27,10 @@ from graphlathe.nodes import (
     shape,
     tensors_in,
 )
+from graphlathe.ir.pins import pin
+from graphlathe.ir.shapes import moving, reshape_groups
 from graphlathe.passes.layout.handlers import ATTENTION, MATMUL, RESHAPE, Handler, handler_of
-from graphlathe.pins import pin
-from graphlathe.shapes import moving, reshape_groups
+from graphlathe.support.strides import Order, channels_last
 
 # PyTorch's attention kernels read any strides that keep the last axis last.
 _EAGER_ATTENTION = Handler(inputs=["query", "key", "value"], tail=1, keeps="any")
@@ -103,7 +103,7 @@ def frame_of(graph: Graph, node: Node, eager: bool) -> Frame:
     if eager and op(node) is pin:
         own = operand(node, 1)
     elif eager and node.op == "placeholder":
-        own = node.meta.get("order")
+        own = ORDER.get(node)
     followed = {port.tensor for port in frame.inputs} | {port.tensor for port in frame.outputs}
     frame.outputs = frame.outputs + [_fixed(frame, x, own) for x in results if x not in followed]
     # Eager kernels take other operands (weights, masks, matrices) with the strides they have.

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
-from graphlathe.nodes import Order, is_elementwise, op, operator_name, rank
-from graphlathe.torch_private import OpOverload
+from graphlathe.ir.nodes import is_elementwise, op, operator_name, rank
+from graphlathe.support.strides import Order
+from graphlathe.support.torch_private import OpOverload
 
 Arguments = dict[str, Any]
 

@@ -10,13 +10,11 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.nodes import (
-    Order,
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import (
     Size,
     aten,
     constant,
-    inverse,
     is_tensor,
     op,
     operand,
@@ -24,8 +22,9 @@ from graphlathe.nodes import (
     rank,
     shape,
 )
+from graphlathe.ir.shapes import moving
 from graphlathe.passes.layout.frames import Frame, Port, frame_of
-from graphlathe.shapes import moving
+from graphlathe.support.strides import Order, inverse
 
 # Prices are bytes, scaled up to leave room for breaking ties.
 _PER_BYTE, _PER_TRANSPOSE, _BEFORE_REDUCTION, RESHAPE_PRICE = 16, 64, 4, 1

@@ -5,15 +5,17 @@ from functools import partial
 from scipy.cluster.hierarchy import DisjointSet
 from torch.fx import Node
 
-from graphlathe.graph import Graph
-from graphlathe.nodes import is_tensor, operand
+from graphlathe.catalog.rules import Layout
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.marks import ORDER, OUTSIDE
+from graphlathe.ir.nodes import is_tensor, operand
+from graphlathe.ir.pins import pin_outputs
 from graphlathe.passes.layout.apply import apply_plans
 from graphlathe.passes.layout.frames import Frame
 from graphlathe.passes.layout.problem import Problem
 from graphlathe.passes.layout.solve import min_cut
-from graphlathe.pins import pin_outputs
-from graphlathe.rewrite import Context
-from graphlathe.tuning import fingerprint
+from graphlathe.rewriting.context import Context
+from graphlathe.timing.tuning import fingerprint
 
 
 def drop_regions_that_lose(graph: Graph, problem: Problem, context: Context) -> None:
@@ -26,7 +28,7 @@ def drop_regions_that_lose(graph: Graph, problem: Problem, context: Context) -> 
         }
         key = f"layout {context.options.portable}: {fingerprint(graph, nodes)}"
         if context.tuner.choose(key, versions) == "as written":
-            context.refuse("channels-last", frames[0].node, "timing shows no gain")
+            context.refuse(Layout.CHANNELS_LAST, frames[0].node, "timing shows no gain")
             for frame in frames:
                 frame.plan = tuple(sorted(frame.plan))
 
@@ -65,8 +67,8 @@ def _version(graph: Graph, nodes: set[Node], context: Context, channels_last: bo
     ]
     part = graph.extract(nodes, results)
     for given in part.inputs:
-        if given.meta["outside"].op == "placeholder":
-            given.meta["order"] = given.meta["outside"].meta.get("order")
+        if OUTSIDE[given].op == "placeholder":
+            ORDER[given] = ORDER.get(OUTSIDE[given])
     pin_outputs(part, range)
     if channels_last:
         problem = Problem(part, eager=True)

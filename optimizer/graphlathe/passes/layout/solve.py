@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import cycle, islice
 
-from graphlathe.nodes import Order
-from graphlathe.passes.layout.cut import ALWAYS, NEVER, Term, cheapest
+from graphlathe.ir.shapes import moving
 from graphlathe.passes.layout.frames import Frame
 from graphlathe.passes.layout.problem import RESHAPE_PRICE, Problem, Use, Value
-from graphlathe.shapes import moving
+from graphlathe.rewriting.cut import ALWAYS, NEVER, Term, cheapest
+from graphlathe.support.strides import Order
 
 _MOST_ROUNDS = 12
 # (Whether stored orders spread downstream or needed ones upstream, whether the dearest go first.)

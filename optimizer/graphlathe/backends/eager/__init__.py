@@ -1,0 +1,1 @@
+"""Stock PyTorch, operator by operator."""

@@ -1,0 +1,1 @@
+"""Plain ATen for converters."""

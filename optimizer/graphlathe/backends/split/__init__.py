@@ -1,0 +1,1 @@
+"""A program in partitions, each on its own runtime."""

@@ -1,0 +1,1 @@
+"""Manifests, flat signatures and calling."""

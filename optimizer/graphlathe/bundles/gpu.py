@@ -1,0 +1,79 @@
+"""What a result needs at run time on a GPU: a pinned precision, and CUDA graphs."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphlathe.bundles.calling import FlatCall
+
+# Each graph holds its own activations, so further shapes run without one.
+MOST_GRAPHS = 8
+_WARM_UP_CALLS = 3
+
+
+@contextmanager
+def float32_math(tf32: bool) -> Iterator[None]:
+    """Say whether float32 products may round to TF32. cuDNN's default is that they may."""
+    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    before = [backend.allow_tf32 for backend in backends]
+    try:
+        for backend in backends:
+            backend.allow_tf32 = tf32
+        yield
+    finally:
+        for backend, allowed in zip(backends, before, strict=True):
+            backend.allow_tf32 = allowed
+
+
+def with_float32_math(call: FlatCall, tf32: bool) -> FlatCall:
+    def pinned(inputs: list[Any]) -> Sequence[Tensor]:
+        with float32_math(tf32):
+            return call(inputs)
+
+    return pinned
+
+
+class Graphed:
+    """Replays a flat function of CUDA tensors from a graph, captured once for each input shape."""
+
+    def __init__(self, call: FlatCall) -> None:
+        self.call = call
+        self.graphs: dict[Any, tuple[Any, list[Tensor], Sequence[Tensor]]] = {}
+        # Every call goes through the same buffers, whatever its thread or stream.
+        self._lock = threading.Lock()
+        self._free = torch.cuda.Event()
+
+    def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        key = tuple(tensor.shape for tensor in inputs)
+        with self._lock:
+            self._free.wait()
+            if key not in self.graphs and len(self.graphs) < MOST_GRAPHS:
+                self.graphs[key] = self._capture(inputs)
+            if key in self.graphs:
+                graph, held, outputs = self.graphs[key]
+                for buffer, tensor in zip(held, inputs, strict=True):
+                    buffer.copy_(tensor)
+                graph.replay()
+                results: Sequence[Tensor] = [output.clone() for output in outputs]
+            else:
+                results = self.call(inputs)
+            self._free.record()
+        return results
+
+    @torch.inference_mode(False)  # Later calls write to these buffers, in whatever mode.
+    def _capture(self, inputs: list[Tensor]) -> tuple[Any, list[Tensor], Sequence[Tensor]]:
+        held = [tensor.clone() for tensor in inputs]
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(_WARM_UP_CALLS):  # Kernels load and cuDNN plans outside the capture.
+                self.call(list(held))
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = self.call(list(held))
+        return graph, held, outputs

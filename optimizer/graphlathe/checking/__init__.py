@@ -1,0 +1,1 @@
+"""Makes inputs, and compares a result with the upload on them."""

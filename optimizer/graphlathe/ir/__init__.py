@@ -1,0 +1,1 @@
+"""The editable graph, and the way into and out of it."""

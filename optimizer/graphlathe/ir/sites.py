@@ -1,0 +1,40 @@
+"""Operators that magnify rounding: one bit more or less in can change their answer by a step.
+
+Each is tagged with its name in the upload, so that the check can find it in a result. Rules do
+not rewrite them, and only the layout pass moves them.
+"""
+
+from torch.fx import Node
+
+from graphlathe.ir.nodes import dtype, is_tensor, operand, operator_name
+
+# Where a saved program keeps the mark, among a node's custom metadata.
+SITE_KEY = "graphlathe_site"
+_STEPS = {
+    *("topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "median", "mode"),
+    *("round", "floor", "ceil", "trunc", "sign", "frac", "floor_divide", "remainder", "fmod"),
+    *("gt", "ge", "lt", "le", "eq", "ne", "bucketize", "searchsorted", "histc", "heaviside"),
+    *("nms", "max_pool2d_with_indices", "max_pool3d_with_indices", "threshold", "hardshrink"),
+}
+
+
+def is_site(node: Node) -> bool:
+    if node.op != "call_function":
+        return False
+    if not any(is_tensor(x) and dtype(x).is_floating_point for x in node.all_input_nodes):
+        return False
+    name = operator_name(node).rpartition(".")[2]
+    if name == "_to_copy":
+        narrower = dtype(node).itemsize < dtype(operand(node)).itemsize
+        return narrower or not dtype(node).is_floating_point
+    if name in ("max", "min"):
+        return not is_tensor(node)
+    if name == "div":
+        return node.kwargs.get("rounding_mode") is not None
+    return name in _STEPS or name.lstrip("_").startswith(
+        ("quantize", "fake_quant", "choose_qparams")
+    )
+
+
+def samples_at_coordinates(node: Node) -> bool:
+    return any(word in operator_name(node) for word in ("grid_sampler", "roi_", "deform_conv"))

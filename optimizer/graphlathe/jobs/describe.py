@@ -1,0 +1,192 @@
+"""Writes the report of a finished job."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from graphlathe import __version__
+from graphlathe.checking.running import Stepper
+from graphlathe.ir.cost import total_flops
+from graphlathe.ir.functional import stored_tensors
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.marks import SPEC
+from graphlathe.ir.nodes import (
+    all_nodes,
+    arguments,
+    aten,
+    is_random,
+    is_tensor,
+    module_path,
+    operator_name,
+    shape,
+)
+from graphlathe.ir.program import Program
+from graphlathe.jobs.job import Delivery, Optimization
+from graphlathe.passes.layout import Census, census
+from graphlathe.report import (
+    Environment,
+    Figures,
+    GraphNode,
+    Graphs,
+    InterfaceChange,
+    ModuleTime,
+    Report,
+    Traffic,
+)
+from graphlathe.support.torch_private import executed_copies
+from graphlathe.timing.tuning import hardware
+
+
+def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> Report:
+    optimized = delivery.optimized
+    original = Program.open(job.functional, job.sizes).lowered()
+    before, after = census(original), census(optimized.graph)
+    copies_before, times_before = _trace(job, job.functional, ())
+    # An upload that is returned unchanged may write in place, which stepping must not.
+    stepped = optimized.program if optimized.passes else job.functional
+    copies_after, times_after = _trace(job, stepped, optimized.interface)
+    if job.options.strip_source:
+        for transpose in after.transposes:
+            transpose.source = None
+    return Report(
+        target=job.target,
+        format=delivery.format,
+        options=job.options,
+        environment=Environment(
+            hardware=hardware(job.device),
+            threads=torch.get_num_threads(),
+            torch=str(torch.__version__),
+            exported_with=exported_with,
+            graphlathe=__version__,
+        ),
+        before=_figures(job.upload, original, before, copies_before),
+        after=_figures(optimized.program, optimized.graph, after, copies_after),
+        timing=delivery.timing,
+        verification=delivery.verification,
+        passes=optimized.passes,
+        needs=delivery.needs,
+        notes=[*_notes(job, delivery), *optimized.notes, *delivery.notes],
+        interface=optimized.interface,
+        transposes=after.transposes,
+        missing_handlers=after.missing_handlers,
+        modules=[
+            ModuleTime(module=name, before_ms=times_before[name], after_ms=times_after[name])
+            for name in {**times_before, **times_after}
+        ],
+        candidates=delivery.candidates,
+        split=delivery.split,
+        graphs=Graphs(
+            before=_listing(original, replace(before, channels_last=set()), {}),
+            after=_listing(optimized.graph, after, delivery.groups),
+        ),
+    )
+
+
+def _figures(program: ExportedProgram, graph: Graph, found: Census, copies: Traffic) -> Figures:
+    memory = [tensor.untyped_storage() for tensor in stored_tensors(program).values()]
+    return Figures(
+        nodes=sum(node.op == "call_function" for node in all_nodes(program.graph_module)),
+        flops=total_flops(graph),
+        size_bytes=sum({storage.data_ptr(): storage.nbytes() for storage in memory}.values()),
+        transposes=Traffic(
+            count=len(found.transposes), bytes=sum(item.bytes for item in found.transposes)
+        ),
+        layout_copies=copies,
+    )
+
+
+def _trace(
+    job: Optimization, program: ExportedProgram, changes: Sequence[InterfaceChange]
+) -> tuple[Traffic, dict[str, float]]:
+    """The copies into another memory order that one call makes, and its time by module."""
+    leaves = job.leaves(changes)
+    stepper = Stepper(program)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler chats on standard error
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+        stepper.results(leaves)
+    copies = Traffic()
+    for to, source in executed_copies(profile):
+        if to.sizes == source.sizes and _reorders(to.sizes, to.strides, source.strides):
+            copies.count += 1
+            copies.bytes += math.prod(to.sizes) * to.dtype.itemsize
+    # Beside operators that take a millisecond each, the profiler's own cost is lost.
+    if sum(stepper.seconds.values()) < 1e-3 * len(stepper.seconds):
+        stepper.results(leaves)
+    times: dict[str, float] = defaultdict(float)
+    for node, seconds in stepper.seconds.items():
+        times[module_path(node)] += 1e3 * seconds
+    return copies, times
+
+
+def _reorders(sizes: Sequence[int], to: Sequence[int], source: Sequence[int]) -> bool:
+    if not len(sizes) == len(to) == len(source):
+        return False
+    moving = [axis for axis, size in enumerate(sizes) if size > 1 and source[axis]]
+    return sorted(moving, key=to.__getitem__) != sorted(moving, key=source.__getitem__)
+
+
+def _listing(graph: Graph, found: Census, groups: Mapping[str, str]) -> list[GraphNode]:
+    def listed(node: Node) -> bool:
+        stored = node in SPEC and SPEC[node].target
+        return node.op in ("placeholder", "call_function") and not stored
+
+    def layout(node: Node) -> Literal["channels-first", "channels-last", "other"]:
+        if node in found.channels_last:
+            return "channels-last"
+        return "channels-first" if is_tensor(node) and len(shape(node)) > 3 else "other"
+
+    transposes = {transpose.node for transpose in found.transposes}
+    return [
+        GraphNode(
+            name=node.name,
+            operator=operator_name(node),
+            module=module_path(node),
+            inputs=[source.name for source in node.all_input_nodes if listed(source)],
+            shape="x".join(map(str, shape(node))) if is_tensor(node) else "",
+            layout=layout(node),
+            transpose=node.name in transposes,
+            group=groups.get(node.name),
+        )
+        for node in graph.nodes
+        if listed(node)
+    ]
+
+
+def _notes(job: Optimization, delivery: Delivery) -> list[str]:
+    notes = []
+    if any(map(_trains, job.upload.graph.nodes)):
+        notes.append(
+            "The program was exported in training mode, and the result keeps that behaviour "
+            "(dropout, batch statistics). Call model.eval() before exporting for inference."
+        )
+    if job.upload.example_inputs is None:
+        notes.append("The program has no sample inputs, so torch does not enforce its guards.")
+    if job.tuner.skipped:
+        notes.append(
+            f"The tuning budget ran out; the cost model made {job.tuner.skipped} of the choices."
+        )
+    if job.target == "edge":
+        notes.append("Latency is PyTorch's on this machine, which says little about the device.")
+    elif delivery.timing and delivery.timing.verdict == "slower":
+        notes.append(
+            f"As requested, it takes {1 / delivery.timing.speedup:.2f}x the upload's time."
+        )
+    return notes
+
+
+def _trains(node: Node) -> bool:
+    name = operator_name(node)
+    if node.target is aten._native_batch_norm_legit_functional.default:
+        return True
+    if "batch_norm" in name and name.startswith("aten."):
+        given = arguments(node)
+        return bool(given.get("training") and given.get("running_mean"))
+    return is_random(node) and ("dropout" in name or "attention" in name)

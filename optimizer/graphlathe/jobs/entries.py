@@ -1,0 +1,186 @@
+"""Builds the candidates of a race, and checks each against the upload."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from graphlathe.archive.writer import write
+from graphlathe.backends.eager.load import MODEL
+from graphlathe.backends.protocol import backend_of
+from graphlathe.bundles.calling import Restored
+from graphlathe.bundles.flatten import Flat, flatten
+from graphlathe.bundles.manifest import Details, Manifest
+from graphlathe.catalog.runtimes import TORCH, Runtime
+from graphlathe.checking.verify import Factory
+from graphlathe.errors import VerificationFailed
+from graphlathe.ir.nodes import strip_source
+from graphlathe.jobs import workshop
+from graphlathe.jobs.job import Delivery, Optimization, Optimized
+from graphlathe.report import Candidate, InterfaceChange
+from graphlathe.support.wording import root_cause
+
+log = logging.getLogger("graphlathe")
+FOLDER = "race"
+
+
+@dataclass
+class Recipe:
+    """One graph to convert for runtimes of one format. Without `optimized` it is the upload."""
+
+    runtimes: Sequence[Runtime]
+    optimized: Optimized | None
+    label: str = ""
+    settings: Details = field(default_factory=dict)
+
+    @property
+    def graph(self) -> Literal["uploaded", "optimized"]:
+        return "optimized" if self.optimized else "uploaded"
+
+    @property
+    def changes(self) -> Sequence[InterfaceChange]:
+        return self.optimized.interface if self.optimized else ()
+
+
+@dataclass(eq=False)
+class Entry:
+    """A candidate. With `run` it can be timed; with `manifest` or `finished`, delivered."""
+
+    candidate: Candidate
+    run: Callable[..., Any] | None = None
+    changes: Sequence[InterfaceChange] = ()
+    recipe: Recipe | None = None
+    folder: Path | None = None
+    manifest: Manifest | None = None
+    finished: Delivery | None = None
+    # Gives a compiled candidate in its initial state.
+    fresh: Factory | None = None
+    # It was built, and failed the check.
+    mismatch: bool = False
+
+
+def build(job: Optimization, recipes: Sequence[Recipe], plain: Sequence[Entry] = ()) -> list[Entry]:
+    """An entry for each way to run each recipe. The `plain` entries get their memory measured."""
+    entries, orders, pending = [], [], []
+    for recipe in recipes:
+        runs = [(row, run) for row in recipe.runtimes for run in _ways_to_run(job, recipe, row)]
+        words = [*(row.name for row in recipe.runtimes), *recipe.label.replace(",", "").split()]
+        folder = job.folder / FOLDER / "-".join([recipe.graph, *words])
+        own = [
+            Entry(_candidate(recipe, run), None, recipe.changes, recipe, folder) for _, run in runs
+        ]
+        entries += own
+        try:
+            order, flat = _conversion(job, recipe, folder, runs)
+        except Exception as error:  # Whatever this graph lacks, another candidate may not.
+            log.debug("%s cannot be flattened", folder.name, exc_info=True)
+            for entry in own:
+                entry.candidate.failure = root_cause(error)
+        else:
+            orders.append(order)
+            pending.append((own, runs, flat))
+    probes = [_probe(job, entry) for entry in plain]
+
+    outcomes = []
+    for alone, group in groupby(orders + probes, lambda order: "autotune" in order.settings):
+        outcomes += workshop.fulfil(list(group), job.custom_ops, alone)
+    for entry, (outcome,) in zip(plain, outcomes[len(orders) :], strict=True):
+        entry.candidate.peak_memory_bytes = outcome.peak_memory_bytes
+    for (own, runs, flat), found in zip(pending, outcomes, strict=False):
+        for entry, (runtime, details), outcome in zip(own, runs, found, strict=True):
+            candidate = entry.candidate
+            candidate.build_seconds, candidate.failure = outcome.seconds, outcome.failure
+            candidate.peak_memory_bytes = outcome.peak_memory_bytes
+            if not outcome.failure:
+                _admit(job, entry, runtime, details, flat)
+    for entry in entries:
+        if entry.candidate.failure:
+            entry.candidate.failure = entry.candidate.failure.replace(f"{job.folder}/", "")
+            log.info("%s is out: %s", describe(entry.candidate), entry.candidate.failure)
+    return entries
+
+
+def describe(candidate: Candidate) -> str:
+    settings = f" ({candidate.settings})" if candidate.settings else ""
+    return f"{candidate.runtime} on the {candidate.graph} graph{settings}"
+
+
+def _ways_to_run(job: Optimization, recipe: Recipe, runtime: Runtime) -> list[dict[str, Any]]:
+    backend, asked = backend_of(runtime), job.options.precision
+    lowered = recipe.optimized and not backend.traits(job.target).lowers_precision
+    precision = asked if lowered or asked == "tf32" else "original"
+    common = {"device": job.device, "precision": precision, "runtime": runtime.name}
+    return [{**common, **way} for way in backend.ways_to_run(job.device, asked)]
+
+
+def _candidate(recipe: Recipe, details: Details) -> Candidate:
+    settings = [recipe.label, details["precision"].removeprefix("original"), details.get("label")]
+    return Candidate(
+        runtime=details["runtime"], graph=recipe.graph, settings=", ".join(filter(None, settings))
+    )
+
+
+def _conversion(
+    job: Optimization, recipe: Recipe, folder: Path, runs: list[tuple[Runtime, dict[str, Any]]]
+) -> tuple[workshop.Conversion, Flat]:
+    flat = flatten(recipe.optimized.program if recipe.optimized else job.functional, job.upload)
+    inputs = flat.inputs(job.leaves(recipe.changes))
+    # Compilers tune for the sizes of the sample.
+    flat.program.example_inputs = (tuple(inputs), {})
+    if job.options.strip_source:
+        strip_source(flat.program.graph_module)
+    folder.mkdir(parents=True)
+    flat.save_state(folder)
+    program = folder.with_name(f"{folder.name}.pt2")
+    order = workshop.Conversion(
+        backend=recipe.runtimes[0].backend,
+        program=program,
+        inputs=folder.with_name(f"{folder.name}.inputs"),
+        folder=folder,
+        settings={**recipe.settings, "precision": runs[0][1]["precision"]},
+        runs=[(runtime.backend, details) for runtime, details in runs],
+    )
+    write(flat.program, program)
+    torch.save(inputs, order.inputs)
+    return order, flat
+
+
+def _probe(job: Optimization, entry: Entry) -> workshop.Conversion:
+    folder = job.folder / FOLDER / f"{entry.candidate.graph}-{TORCH.name}"
+    folder.mkdir(parents=True)
+    torch.save(job.leaves(entry.changes), folder / "inputs")
+    if entry.finished:
+        (folder / MODEL).symlink_to(entry.finished.optimized.path)
+    else:
+        write(job.upload, folder / MODEL)
+    runs = [(TORCH.backend, {"device": job.device})]
+    return workshop.Conversion(
+        backend=TORCH.backend, program=None, inputs=folder / "inputs", folder=folder, runs=runs
+    )
+
+
+def _admit(job: Optimization, entry: Entry, runtime: Runtime, details: Details, flat: Flat) -> None:
+    """Load what has survived its first run elsewhere, and check it."""
+    assert entry.folder is not None
+    backend = backend_of(runtime)
+    try:
+        fresh = partial(Restored, backend.start(entry.folder, details), flat.signature, flat.state)
+        verification = job.checker.check(fresh, entry.changes)
+    except Exception as error:  # Runtimes raise their own kinds.
+        entry.candidate.failure = root_cause(error)
+        entry.mismatch = isinstance(error, VerificationFailed)
+        return
+    entry.candidate.max_error = verification.max_error
+    entry.run, entry.fresh = fresh(), fresh
+    entry.manifest = Manifest(
+        format=runtime.format,
+        needs=backend.needs(details, torch.device(job.device)),
+        usage=backend.usage(details),
+        signature=flat.signature,
+        details={key: value for key, value in details.items() if key != "label"},
+    )

@@ -1,0 +1,115 @@
+"""What the engine hands to a format's builder, and what it gets back."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from graphlathe.catalog.rules import RuleName
+from graphlathe.checking.inputs import Sizes
+from graphlathe.checking.running import own_copy
+from graphlathe.checking.verify import Checker
+from graphlathe.ir.calls import convert_inputs, flatten_call
+from graphlathe.ir.graph import Graph
+from graphlathe.limits import Limits
+from graphlathe.options import Options, Target
+from graphlathe.report import (
+    Candidate,
+    InterfaceChange,
+    PassReport,
+    SplitReport,
+    Timing,
+    Verification,
+)
+from graphlathe.support.aliases import Call, Progress
+from graphlathe.timing.measure import interleave, paired
+from graphlathe.timing.tuning import Tuner
+from graphlathe.timing.turns import take_turns
+
+
+@dataclass
+class Optimization:
+    upload: ExportedProgram
+    # The same with no in-place operators; writes to inputs and buffers are outputs.
+    functional: ExportedProgram
+    options: Options
+    target: Target
+    device: str
+    # The call that is tuned for and timed, and its dynamic sizes.
+    workload: Call
+    sizes: Sizes
+    checker: Checker
+    tuner: Tuner
+    # Scratch space, removed with the result.
+    folder: Path
+    progress: Progress
+    limits: Limits | None = None
+    custom_ops: Sequence[str] = ()
+
+    def quiet(self) -> "Optimization":
+        """The job with no progress reports, which would start over for each further graph."""
+        return replace(self, progress=lambda stage, fraction: None)
+
+    def leaves(self, changes: Sequence[InterfaceChange] = ()) -> list[Any]:
+        """A copy of the workload, flattened."""
+        call = convert_inputs(self.upload, changes, own_copy(self.workload))
+        return flatten_call(self.upload, call)[0]
+
+    def bind(
+        self, run: Callable[..., Any], changes: Sequence[InterfaceChange] = ()
+    ) -> Callable[[], Any]:
+        """`run` on its own copy of the workload."""
+        args, kwargs = convert_inputs(self.upload, changes, own_copy(self.workload))
+        return partial(run, *args, **kwargs)
+
+    def time(
+        self,
+        run: Callable[..., Any],
+        changes: Sequence[InterfaceChange] = (),
+        own_threads: bool = False,
+    ) -> Timing:
+        """`run`, which may have a pool of its `own_threads`, against the upload."""
+        calls = [self.bind(self.checker.upload_module()), self.bind(run, changes)]
+        if own_threads:
+            return paired(*take_turns(calls, self.device, 1.5))
+        # The check has warmed both up. An edge result's time here decides nothing.
+        seconds, least, warmup = (0.2, 3, 0) if self.target == "edge" else (1.5, 7, 1)
+        return paired(*interleave(calls, self.device, seconds, (least, 200), warmup))
+
+
+@dataclass
+class Optimized:
+    """Our graph: saved, loaded again and checked."""
+
+    program: ExportedProgram
+    path: Path
+    # Gives the loaded program as a callable in its initial state.
+    module: Callable[[], Callable[..., Any]]
+    # For describing the program; it holds no weights.
+    graph: Graph
+    passes: list[PassReport]
+    verification: Verification
+    interface: list[InterfaceChange] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    guesses: Counter[tuple[RuleName, bool]] = field(default_factory=Counter)
+
+
+@dataclass
+class Delivery:
+    """A finished result. A dry run has no path, timing or verification."""
+
+    format: str
+    path: Path | None
+    optimized: Optimized
+    timing: Timing | None
+    verification: Verification | None
+    needs: list[str]
+    notes: list[str] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)
+    split: SplitReport | None = None
+    # Node name in `optimized.program` -> its partition or fusion group.
+    groups: dict[str, str] = field(default_factory=dict)

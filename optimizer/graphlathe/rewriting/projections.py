@@ -1,0 +1,114 @@
+"""Finds the linear layers behind attention's heads."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import (
+    arguments,
+    aten,
+    dtype,
+    is_static,
+    known,
+    op,
+    operand,
+    rank,
+    shape,
+    value,
+)
+from graphlathe.rewriting.chains import LONGEST_CHAIN, VIEWS
+from graphlathe.rewriting.layers import Layer, layer_of
+
+_REARRANGE = (*VIEWS, aten.select.int, aten.slice.Tensor)
+
+
+@dataclass
+class Projection:
+    """`layer` is the one at `source`, cut down to the features of `heads`, head after head."""
+
+    heads: Node
+    source: Node
+    layer: Layer
+
+    @property
+    def fused(self) -> bool:
+        """Whether the source makes other features too."""
+        return self.layer.outputs < shape(self.source)[-1]
+
+    def only_feeds(self, attention: Node) -> bool:
+        pending = [self.source]
+        while pending:
+            readers = [reader for reader in pending.pop().users if reader is not attention]
+            if any(op(reader) not in _REARRANGE for reader in readers):
+                return False
+            pending += readers
+        return True
+
+    def emit(self, graph: Graph, scale: float = 1) -> Node:
+        """The heads times `scale`, from a layer of their own."""
+        batch, heads, length, width = shape(self.heads)
+        factors = None if scale == 1 else torch.full_like(self.layer.offset, scale)
+        with graph.owned_by(self.source):
+            made = self.layer.then(factors, None).emit(graph)
+        return graph.permute(graph.reshape(made, [batch, length, heads, width]), (0, 2, 1, 3))
+
+
+def projection_of(graph: Graph, x: Node) -> Projection | None:
+    views: list[Node] = []
+    source = x
+    while op(source) in _REARRANGE and len(views) < LONGEST_CHAIN:
+        views.insert(0, source)
+        source = operand(source)
+    layer = layer_of(source)
+    if layer is None or layer.kernel or rank(x) != 4 or not is_static(shape(x)[1::2]):
+        return None
+    dynamic = (size for v in (source, *views) for size in shape(v) if not is_static([size]))
+    if any(graph.tuned(size) < 2 for size in dynamic):
+        return None
+    # Follow the number of each element through the views.
+    places = torch.arange(graph.elements(source)).reshape([*map(graph.tuned, shape(source))])
+    for view in views:
+        if op(view) is aten.reshape.default:
+            places = places.reshape([*map(graph.tuned, shape(view))])
+        elif len(view.all_input_nodes) == 1:
+            places = op(view)(places, *view.args[1:], **view.kwargs)
+        else:
+            return None
+    if not places.numel() or places[:, 0, :, 0].numel() * layer.outputs != graph.elements(source):
+        return None
+    # A slice that keeps every row at the tuned sizes may drop some at others.
+    if shape(x)[0] * shape(x)[2] != math.prod(shape(source)[:-1]):
+        return None
+    features = places[:1, :, :1] % layer.outputs
+    rows = torch.arange(places[:, 0, :, 0].numel()).reshape(len(places), 1, -1, 1)
+    if not torch.equal(places, rows * layer.outputs + features):
+        return None
+    return Projection(x, source, layer.rows(features.flatten()))
+
+
+def scale_of(attention: Node) -> float:
+    scale = arguments(attention)["scale"]
+    return shape(operand(attention))[-1] ** -0.5 if scale is None else scale
+
+
+def additive_mask(graph: Graph, attention: Node) -> Node | None:
+    """The floats to add to the scores, with rank 4."""
+    mask = arguments(attention)["attn_mask"]
+    if mask and dtype(mask) == torch.bool:
+        levels = torch.tensor([0, -math.inf], dtype=dtype(attention), device=value(mask).device)
+        mask = graph.fold(aten.where.self, mask, *map(graph.constant, levels))
+    return mask and graph.reshape(mask, [1] * (4 - rank(mask)) + shape(mask))
+
+
+def rows_that_see(graph: Graph, mask: Node | None) -> Node | None:
+    """Which rows of an additive mask leave a key, or None if all do.
+
+    The operator gives zeros for the other rows, where a softmax gives NaN.
+    """
+    if mask is None or ((held := known(mask)) is not None and not held.isneginf().all(-1).any()):
+        return None
+    # Not by the row's maximum, which OpenVINO never lets be minus infinity.
+    return graph.fold(aten.any.dim, graph.fold(aten.ne.Scalar, mask, -math.inf), -1, True)

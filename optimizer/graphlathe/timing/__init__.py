@@ -1,0 +1,1 @@
+"""Paired timing, and choices by it."""

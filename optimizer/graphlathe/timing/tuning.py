@@ -1,0 +1,159 @@
+"""Chooses between versions of a region by timing them, and remembers the choice."""
+
+import hashlib
+import logging
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from graphlathe import __version__
+from graphlathe.errors import Unsupported
+from graphlathe.ir.graph import Graph
+from graphlathe.ir.marks import CONSTANT, ORDER
+from graphlathe.ir.nodes import constant, dtype, is_tensor, rank, shape, value
+from graphlathe.support.files import replacing
+from graphlathe.support.hardware import cpu_name
+from graphlathe.support.strides import inverse
+from graphlathe.timing.measure import NOISE, interleave
+
+log = logging.getLogger("graphlathe")
+_LEAST_CROWD, _MOST_CROWD = 8 * 2**20, 64 * 2**20
+
+
+def hardware(device: str) -> str:
+    return torch.cuda.get_device_name() if device == "cuda" else cpu_name()
+
+
+class Bench:
+    """Runs regions as they would run within a model. This one does so in eager PyTorch."""
+
+    def __init__(self, crowd: torch.Tensor) -> None:
+        self.crowd = crowd
+
+    def prepare(self, region: Graph) -> partial[Any]:
+        module, inputs = runnable(region)
+        return partial(module.forward, *inputs)
+
+    def disturb(self, call: partial[Any]) -> None:
+        """Do to the caches what the rest of a model would do before `call`."""
+        self.crowd.sum()
+        for given in call.args:
+            if isinstance(given, torch.Tensor):
+                given.mul_(True)  # inputs were written just before
+
+
+class Tuner:
+    def __init__(self, device: str, seconds: float, footprint: int = 0):
+        """`footprint` is the size of the program's weights, in bytes."""
+        self.device = device
+        # In a model, the other layers push a layer's weights and code out of the caches between
+        # its calls. Timed alone with all that still cached, a region would seem to read for free.
+        self._crowd = torch.ones(
+            min(_LEAST_CROWD + footprint, _MOST_CROWD) // 4096, 1024, device=device
+        )
+        self._benches: dict[type[Bench], Bench] = {}
+        self.seconds_left = seconds
+        self.skipped = 0
+        home = os.environ.get("GRAPHLATHE_CACHE_DIR") or Path.home() / ".cache" / "graphlathe"
+        self._folder = Path(home) / "tuning"
+        self._machine = (hardware(device), torch.get_num_threads(), torch.__version__, __version__)
+        self._chosen: dict[str, str] = {}
+
+    def choose(
+        self, key: str, versions: Mapping[str, Callable[[], Graph]], bench: type[Bench] = Bench
+    ) -> str | None:
+        """The fastest version's name; the first wins ties. None once the budget is spent."""
+        digest = hashlib.sha256(
+            repr((self._machine, bench.__name__, key, *versions)).encode()
+        ).hexdigest()
+        path = self._folder / digest
+        if digest not in self._chosen and os.access(path, os.R_OK):
+            self._chosen[digest] = path.read_text(errors="replace")
+        if self._chosen.get(digest) in versions:
+            return self._chosen[digest]
+        if self.seconds_left <= 0:
+            self.skipped += 1
+            return None
+        start = time.perf_counter()
+        ready = self._benches.setdefault(bench, bench(self._crowd))
+        winner = self._chosen[digest] = self._race(key, versions, ready)
+        self.seconds_left -= time.perf_counter() - start
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as draft:
+                draft.write_text(winner)
+        except OSError as error:
+            log.debug("the tuning cache cannot be written: %s", error)
+        return winner
+
+    def _race(self, key: str, versions: Mapping[str, Callable[[], Graph]], bench: Bench) -> str:
+        calls = {}
+        for name, build in versions.items():
+            region = build()
+            try:
+                call = bench.prepare(region)
+                call()
+            except (RuntimeError, IndexError, Unsupported) as error:
+                log.debug("%s does not run here: %s", name, error)
+            else:
+                calls[name] = call
+        if len(calls) < 2:
+            return next(iter(calls or versions))
+        runs = list(calls.values())
+        samples = interleave(
+            runs, self.device, 0.06, (5, 21), 1, lambda at: bench.disturb(runs[at])
+        )
+        ratios = {
+            name: statistics.median(new / old for new, old in zip(own, samples[0], strict=True))
+            for name, own in zip(calls, samples, strict=True)
+        }
+        log.debug("%s: %.3f ms, %s", key, statistics.median(samples[0]), ratios)
+        best = min(ratios, key=ratios.__getitem__)
+        return best if ratios[best] < 1 - NOISE else next(iter(calls))
+
+
+def fingerprint(graph: Graph, nodes: Iterable[Node]) -> str:
+    """What the time of these nodes depends on: operators, shapes and wiring, but no values."""
+    position = {node: index for index, node in enumerate(sorted(nodes))}
+
+    def describe(node: Node) -> Any:
+        if node in position or not is_tensor(node):
+            return position.get(node)
+        held = constant(node)
+        order = ORDER.get(node) if held is None else held.stride()
+        return f"{list(map(graph.tuned, shape(node)))} {dtype(node)} {node.op} {order}"
+
+    return "; ".join(
+        f"{getattr(node.target, '__name__', '')}{map_arg((node.args, node.kwargs), describe)}"
+        for node in position
+    )
+
+
+def runnable(graph: Graph) -> tuple[fx.GraphModule, list[Any]]:
+    """The graph, and made-up inputs of the tuned sizes, each in the memory order noted on it."""
+    weights = {}
+    for node in graph.fx.find_nodes(op="get_attr"):
+        node.target = node.name
+        weights[node.name] = CONSTANT[node]
+    inputs = [_made_up(graph, node) for node in graph.inputs]
+    return fx.GraphModule(weights, graph.fx), inputs
+
+
+def _made_up(graph: Graph, node: Node) -> Any:
+    if not is_tensor(node):
+        return graph.tuned(value(node))
+    order = ORDER.get(node) or range(rank(node))
+    sizes = [graph.tuned(shape(node)[axis]) for axis in order]
+    fill = 0.5 if dtype(node).is_floating_point else dtype(node) == torch.bool
+    return torch.full(sizes, fill, dtype=dtype(node), device=value(node).device).permute(
+        inverse(order)
+    )
