@@ -16,6 +16,7 @@ service = project["dependencies"] + extras["server"]
 lists = {
     "api.txt": [line for line in service if not line.startswith("torch")],
     "worker.txt": [*service, *extras["onnx"], "torchvision"],
+    "gpu-worker.txt": [*service, *extras["onnx-gpu"], "torchvision"],
 }
 for name, lines in lists.items():
     pathlib.Path(name).write_text("\n".join(lines))
@@ -42,7 +43,7 @@ ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 GRAPHLATHE_DATA_DIR=/data GRAPHLATHE_L
 RUN useradd --uid 10001 graphlathe && install -d -m 700 -o graphlathe /data /artifacts /locks
 RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* && python3 -m venv /opt/venv
-RUN --mount=from=requirements,source=/worker.txt,target=/tmp/requirements.txt \
+RUN --mount=from=requirements,source=/gpu-worker.txt,target=/tmp/requirements.txt \
     pip install -r /tmp/requirements.txt
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
 USER 10001

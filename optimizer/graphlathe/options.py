@@ -120,6 +120,11 @@ class Options(BaseModel):
         """Whether the upload as it is would not do, however fast."""
         return bool(self.enable or self.channels_last or self.shuffle_inputs)
 
+    @property
+    def runs_partitions_on_a_gpu(self) -> bool:
+        given = self.accelerator
+        return getattr(given, "runtime", given) == "cuda" and not self.dry_run
+
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
         """Validate, raising `InvalidOptions` with one line for each mistake."""

@@ -2,6 +2,7 @@
 
 from celery import signals
 
+from graphlathe.catalog.runtimes import queues
 from graphlathe_app.store import broker
 from graphlathe_workers.worker import Worker
 
@@ -22,9 +23,7 @@ def consume(worker: Worker, broker_url: str) -> int:
     machine = worker.machine
     consumer = celery.Worker(
         hostname=f"{worker.id}@{worker.name}",
-        queues=[
-            broker.queue_name(kind, form) for kind in machine.devices for form in machine.formats
-        ],
+        queues=[broker.queue_name(*pair) for pair in queues(machine.devices, machine.formats)],
         # Each job has a subprocess of its own already.
         pool="solo",
         concurrency=1,

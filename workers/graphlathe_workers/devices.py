@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -12,18 +13,20 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-import psutil
-
-from graphlathe.catalog.runtimes import RUNTIMES, buildable
+from graphlathe.catalog.runtimes import RUNTIMES, offered
 from graphlathe.errors import InvalidOptions, Unsupported
-from graphlathe.support.hardware import cpu_name
+from graphlathe.support.hardware import cpu_name, total_memory
 from graphlathe_workers.launcher import Interrupted
 
-_PACKAGES = ("graphlathe", "torch", "onnx", "triton")
+log = logging.getLogger(__name__)
+
+_PACKAGES = ["graphlathe", "torch", "onnx", "triton"]
+_PACKAGES += [name for row in RUNTIMES.values() for name in (*row.modules, row.gpu_package) if name]
+_DRIVER_FILES = [Path("/dev/nvidiactl"), Path("/dev/dxg")]
 _LIST_GPUS = """
 import json, torch
 found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-print(json.dumps([(gpu.name, f"GPU-{gpu.uuid}") for gpu in found]))
+print(json.dumps([(gpu.name, str(gpu.uuid)) for gpu in found]))
 """
 
 
@@ -38,20 +41,27 @@ class Machine:
     @classmethod
     def find(cls, only: Sequence[str] = (), gpu_index: int | None = None) -> "Machine":
         """This process's CPUs and at most one GPU. `only` narrows the kinds of job."""
-        gpus = _gpus() if not only or "cuda" in only else []
-        if ("cuda" in only or gpu_index is not None) and (gpu_index or 0) >= len(gpus):
+        insists = "cuda" in only or gpu_index is not None
+        try:
+            gpus = _gpus() if not only or "cuda" in only else []
+        except Unsupported as error:
+            if insists:
+                raise
+            log.warning("Only CPU jobs are taken, since %s", error)
+            gpus = []
+        if insists and (gpu_index or 0) >= len(gpus):
             raise Unsupported(f"There is no CUDA device {gpu_index or 0}: torch sees {len(gpus)}.")
         devices, uuid = {"cpu": cpu_name()}, None
         if gpus:
             devices["cuda"], uuid = gpus[gpu_index or 0]
         versions = {}
-        for package in (*_PACKAGES, *(name for row in RUNTIMES.values() for name in row.modules)):
+        for package in _PACKAGES:
             with suppress(PackageNotFoundError):
                 versions[package] = version(package)
         if "torch" not in versions:
             raise Unsupported("A worker needs torch, which is not installed here.")
         wanted = {kind: model for kind, model in devices.items() if not only or kind in only}
-        return cls(wanted, uuid, _own_cpus(), buildable("cpu"), versions)
+        return cls(wanted, uuid, _own_cpus(), offered(wanted), versions)
 
     @contextmanager
     def reserved(self, folder: Path, stop: threading.Event) -> Iterator[None]:
@@ -86,11 +96,7 @@ def pin_to(cpus: str) -> None:
 
 
 def default_memory() -> int:
-    """Four fifths of the host's memory, or of the container's."""
-    total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total * 4 // 5
+    return total_memory() * 4 // 5
 
 
 def _own_cpus() -> list[int]:
@@ -106,14 +112,16 @@ def _core(cpu: int) -> str:
 
 
 def _gpus() -> list[tuple[str, str]]:
-    if not (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()):
+    if not any(path.exists() for path in _DRIVER_FILES):
         return []
     # In another process, so that the worker itself never loads torch or holds GPU memory.
     probe = subprocess.run([sys.executable, "-P", "-c", _LIST_GPUS], capture_output=True, text=True)
     if probe.returncode:
         cause = probe.stderr.strip().rpartition("\n")[2]
         raise Unsupported(f"torch cannot list this host's GPUs: {cause}")
-    return json.loads(probe.stdout.splitlines()[-1])
+    # CUDA_VISIBLE_DEVICES knows a slice of a GPU by another prefix.
+    found = json.loads(probe.stdout.splitlines()[-1])
+    return [(name, f"{'MIG' if ' MIG ' in name else 'GPU'}-{uuid}") for name, uuid in found]
 
 
 @contextmanager

@@ -61,12 +61,11 @@ def _isolate(order: Assignment, folder: JobFolder) -> None:
     )
     writable = [folder.work, order.cache]
     if order.gpu:
-        # The driver names its threads through /proc.
-        writable += [*Path("/dev").glob("nvidia*"), Path("/dev/dxg"), Path("/proc/self/task")]
+        writable += [*Path("/dev").glob("nvidia*"), Path("/dev/dxg")]
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if order.confine:
-        sandbox.confine([folder.root, *order.readable], writable, order.hidden)
+        sandbox.confine([folder.root, *order.readable], writable, order.hidden, order.gpu)
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
     logging.getLogger("graphlathe").setLevel(logging.INFO)

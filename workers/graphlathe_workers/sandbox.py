@@ -25,6 +25,16 @@ _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 _READ = _EXECUTE | _READ_FILE | _READ_DIR
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 
+_NEW_MOUNTS, _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = (
+    1 << 17,
+    1,
+    32,
+    4096,
+    16384,
+    1 << 18,
+)
+_KERNEL_SETTINGS = ("/proc/sys/kernel/core_pattern", "/proc/sysrq-trigger")
+
 # What Python, torch and a C++ compiler read. /etc is not whole, since secrets are kept there.
 _SYSTEM = "/bin /lib /lib32 /lib64 /nix/store /proc /sbin /sys /usr"
 _ETC = "alternatives group ld.so.cache localtime nsswitch.conf os-release passwd"
@@ -51,7 +61,9 @@ def available() -> list[str]:
     return [name for name, works in offered.items() if works]
 
 
-def confine(readable: Iterable[Path], writable: Iterable[Path], hidden: Sequence[Path]) -> None:
+def confine(
+    readable: Iterable[Path], writable: Iterable[Path], hidden: Sequence[Path], gpu: bool = False
+) -> None:
     """Confine this single-threaded process and all that it starts, for good.
 
     It may also read the system's and Python's own files, except for anything under `hidden`.
@@ -59,6 +71,8 @@ def confine(readable: Iterable[Path], writable: Iterable[Path], hidden: Sequence
     if not LINUX:
         return
     means = available()
+    if gpu and "files" in means:
+        _seal_kernel_settings()
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     # Root's capabilities would reach around the rest, for one into other processes' memory.
     _checked(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
@@ -66,6 +80,8 @@ def confine(readable: Iterable[Path], writable: Iterable[Path], hidden: Sequence
         rules = [rule for path in _installation() for rule in _around(path.resolve(), hidden)]
         rules += [(path, _READ) for path in readable]
         rules += [(Path("/dev", name), _READ_FILE | _WRITE_FILE) for name in _DEVICES.split()]
+        # The driver names its threads through /proc, in processes whose ids are not yet known.
+        rules += [(Path("/proc"), _WRITE_FILE | _TRUNCATE)] * gpu
         _restrict_files([*rules, *((path, -1) for path in writable)])
     if "network" in means:
         _restrict_calls()
@@ -80,6 +96,20 @@ def hide_memory() -> None:
     """Keep processes of the same user out of this one's memory and environment."""
     if LINUX:
         _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def _seal_kernel_settings() -> None:
+    """Root owns the kernel's files in /proc, so they are mounted read-only, as in a container."""
+    if os.geteuid() != 0:
+        return
+    own = [p for p in Path("/proc").iterdir() if not p.name.isdecimal() and not p.is_symlink()]
+    mount = lambda path, flags: _libc.mount(path, path, None, ctypes.c_ulong(flags), None)  # noqa: E731
+    if not _libc.unshare(_NEW_MOUNTS) and not mount(b"/", _RECURSIVE | _PRIVATE):
+        for path in map(bytes, own):
+            mount(path, _BIND | _RECURSIVE)
+            mount(path, _BIND | _REMOUNT | _READ_ONLY)
+    if any(os.access(path, os.W_OK) for path in _KERNEL_SETTINGS):
+        raise RuntimeError("The sandbox cannot hold a GPU job of root here. Run as another user.")
 
 
 def _installation() -> Iterator[Path]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, delete, select
 
+from graphlathe.catalog.runtimes import queues
 from graphlathe.resources import Worker
 from graphlathe_app.store.database import Record, in_future, now, upsert
 from graphlathe_app.store.tables import jobs, workers
@@ -57,6 +58,6 @@ def missing(fleet: Sequence[Record], device: str, format: str) -> str | None:
     fitting = [worker for worker in fleet if device in worker.devices]
     if not fitting:
         return f"No live worker has a {device} device."
-    if not any(format in worker.formats for worker in fitting):
+    if not any((device, format) in queues([device], worker.formats) for worker in fitting):
         return f"No live {device} worker can build the {format} format."
     return None

@@ -146,7 +146,7 @@ def submit(
             "model_name": request.model_name or PurePosixPath(program.name or "").stem or "model",
             "target": target,
             "format": options.format,
-            "device": "cuda" if "cuda" in (target, options.accelerator) else "cpu",
+            "device": "cuda" if target == "cuda" or options.runs_partitions_on_a_gpu else "cpu",
             "idempotency_key": idempotency_key,
             "request_digest": digest,
             "status": "queued",

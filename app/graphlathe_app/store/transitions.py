@@ -11,8 +11,9 @@ from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import Connection, Engine, and_, exists, func, insert, or_, select, update
+from sqlalchemy import Connection, Engine, and_, exists, func, insert, or_, select, tuple_, update
 
+from graphlathe.catalog.runtimes import queues
 from graphlathe.report import Report
 from graphlathe.resources import ACTIVE
 from graphlathe_app.errors import Conflict
@@ -31,8 +32,7 @@ def next_job(engine: Engine, devices: Collection[str], formats: Collection[str])
     with engine.connect() as connection:
         fits = and_(
             jobs.c.status == "queued",
-            jobs.c.device.in_(devices),
-            jobs.c.format.in_(formats),
+            tuple_(jobs.c.device, jobs.c.format).in_(queues(devices, formats)),
             or_(jobs.c.not_before.is_(None), jobs.c.not_before <= now(connection)),
         )
         oldest = select(jobs.c.id).where(fits, ours).order_by(jobs.c.created_at).limit(1)

@@ -2,7 +2,9 @@
 
 import os
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 from graphlathe.catalog import rules
@@ -25,19 +27,23 @@ class Runtime:
     modules: tuple[str, ...] = ()
     extra: str = ""
     compiles_cpp: bool = False
+    # The distribution that provides its module on a GPU, if that is another.
+    gpu_package: str = ""
     # Whether its results are tied to the machine that built them.
     local: bool = False
     passes: tuple[type[rules.RuleName], ...] = ()
 
-    def lacks(self) -> str | None:
+    def lacks(self, device: str = "cpu") -> str | None:
         """Why this machine cannot build for it."""
         if self.compiles_cpp and not shutil.which(compiler := os.environ.get("CXX", "g++")):
             return f"{self.name} needs a C++ compiler, and {compiler} is not on PATH"
+        if device == "cuda" and self.gpu_package and not any(distributions(name=self.gpu_package)):
+            return f"{self.name} needs the package {self.gpu_package} to use a GPU"
         missing = next((name for name in self.modules if find_spec(name) is None), None)
         return missing and f"{missing} is missing: install Graphlathe's `{self.extra}` extra"
 
-    def require(self) -> None:
-        if reason := self.lacks():
+    def require(self, device: str = "cpu") -> None:
+        if reason := self.lacks(device):
             raise Unsupported(reason)
 
 
@@ -64,6 +70,7 @@ ONNXRUNTIME = _built_in(
     devices=_BOTH,
     modules=("onnxscript", "onnxruntime"),
     extra="onnx",
+    gpu_package="onnxruntime-gpu",
 )
 _built_in(
     "openvino",
@@ -87,10 +94,23 @@ def entrants(format: str, device: str) -> list[Runtime]:
 
 def buildable(device: str) -> list[str]:
     """The formats that this machine can build for a device."""
-    ready = (name for name in formats() if any(not r.lacks() for r in entrants(name, device)))
+    ready = (name for name in formats() if any(not r.lacks(device) for r in entrants(name, device)))
     return [*ready, SPLIT]
 
 
 def passes_named(name: str) -> list[str]:
     """A format's name stands for the passes of its runtimes."""
     return [step.step() for row in RUNTIMES.values() if row.format == name for step in row.passes]
+
+
+def offered(devices: Collection[str]) -> list[str]:
+    """What a worker says that it builds. A format for only one of its devices is `onnx (cpu)`."""
+    able = {device: buildable(device) for device in devices}
+    common = [name for name in formats() if all(name in own for own in able.values())]
+    return common + [f"{n} ({device})" for device in able for n in able[device] if n not in common]
+
+
+def queues(devices: Collection[str], offers: Collection[str]) -> list[tuple[str, str]]:
+    """The devices and formats of the jobs that a worker takes."""
+    pairs = ((device, name) for device in devices for name in formats())
+    return [(device, name) for device, name in pairs if {name, f"{name} ({device})"} & {*offers}]

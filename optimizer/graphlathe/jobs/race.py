@@ -46,7 +46,7 @@ def first_heat(job: Optimization, plain: Sequence[Entry] = ()) -> list[Entry]:
         if runtime is TORCH:
             continue
         try:
-            runtime.require()
+            runtime.require(job.device)
             able[runtime.format].append(runtime)
             recipes.append(Recipe([runtime], optimize_graph(job.quiet(), runtime)))
         except (Unsupported, VerificationFailed) as error:

@@ -22,7 +22,7 @@ from graphlathe.archive.reader import read
 from graphlathe.backends.protocol import backend_of
 from graphlathe.limits import ROOMY
 from graphlathe.support.forks import ForkServer, ServerDied, ending, serve
-from graphlathe.support.hardware import resident_memory
+from graphlathe.support.hardware import resident_memory, total_memory
 from graphlathe.support.wording import root_cause
 
 log = logging.getLogger("graphlathe")
@@ -127,7 +127,7 @@ def _work(server: ForkServer, waiting: list[_Step], at_once: int) -> None:
 def _room_for(conversions: Sequence[Conversion]) -> int:
     weights = max((c.program.stat().st_size for c in conversions if c.program), default=0)
     each = _MEMORY_PER_PROCESS + _MEMORY_PER_WEIGHT_BYTE * weights
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = total_memory()
     return max(1, min(_MOST_AT_ONCE, torch.get_num_threads(), memory // 2 // each))
 
 

@@ -1,9 +1,15 @@
 """What Linux says of this machine and this process."""
 
+import os
 import platform
 import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+_MEMORY_LIMITS = [
+    Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")
+]
 
 
 @cache
@@ -17,6 +23,15 @@ def cpu_name() -> str:
 
 def cpu_field(name: str) -> str:
     return _field("/proc/cpuinfo", name)
+
+
+def total_memory() -> int:
+    """The host's memory in bytes, or the container's if that is less."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):
+            total = min(total, int(limit.read_text()))
+    return total
 
 
 def resident_memory(field: str) -> int:
