@@ -19,8 +19,8 @@ from benchmarks.peers import arguments, print_table
 from benchmarks.rivals import DTYPES, Autocast
 from graphlathe.archive.reader import read
 from graphlathe.bundles.flatten import flatten
-from graphlathe.bundles.gpu import float32_math
 from graphlathe.jobs import entries
+from graphlathe.support.float32 import float32_math
 from graphlathe.timing.measure import interleave, paired
 
 
@@ -56,7 +56,7 @@ def compare(name: str, given: argparse.Namespace) -> dict[str, Any]:
     )
     program = read(path, device=given.device).program
     args, kwargs = program.example_inputs
-    with torch.no_grad(), float32_math(tf32=given.precision == "tf32"):
+    with torch.no_grad(), float32_math(*[given.precision == "tf32"] * 2):
         others = peers(program, given)
         calls = [partial(result.module(), *args, **kwargs), *others.values()]
         ours, *theirs = interleave(calls, given.device, given.seconds, rounds=(15, 1000))

@@ -82,6 +82,7 @@ def optimize(
         str | None,
         _flag(None, "FORMAT", f"One of {', '.join(formats())}.", show_default=PLAIN),
     ] = None,
+    runtimes: Annotated[list[str] | None, _option("runtimes", None, "NAME", "--runtime")] = None,
     report_file: ReportFile = None,
     html_file: HtmlFile = None,
     module_map: Annotated[

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from graphlathe.client import Client
     from graphlathe.jobs.engine import Result, optimize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Client",
     "GraphlatheError",

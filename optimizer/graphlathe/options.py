@@ -9,32 +9,35 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     WithJsonSchema,
     field_validator,
     model_validator,
 )
 
-from graphlathe.catalog import runtimes
+from graphlathe.catalog import runtimes as table
 from graphlathe.catalog.rules import RULES
 from graphlathe.catalog.runtimes import PLAIN, SPLIT
 from graphlathe.errors import InvalidOptions
 from graphlathe.profile import Profile, Shipped
 from graphlathe.support.wording import dotted, mistakes, suggestion
 
+_RECORDED = "recorded"
+
 Target = Literal["cpu", "cuda", "edge"]
 Precision = Literal["original", "bf16", "fp16", "tf32"]
 
 
 def _known_format(name: str) -> str:
-    if name not in runtimes.formats():
-        raise ValueError(f"no format is called {name!r}; {suggestion(name, runtimes.formats())}")
+    if name not in table.formats():
+        raise ValueError(f"no format is called {name!r}; {suggestion(name, table.formats())}")
     return name
 
 
 Format = Annotated[
     str,
     AfterValidator(_known_format),
-    WithJsonSchema({"type": "string", "enum": runtimes.formats()}),
+    WithJsonSchema({"type": "string", "enum": table.formats()}),
 ]
 Name = Annotated[str, Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]+$")]
 Names = Annotated[list[Name], Field(max_length=1000)]
@@ -47,7 +50,10 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     target: Target | None = Field(None, description="Default: the device of the export.")
-    format: Format = Field(PLAIN, description="`split` when an accelerator is described.")
+    format: Format = Field(
+        PLAIN, description="`split` with an accelerator; `fastest` with runtimes."
+    )
+    runtimes: Names = Field([], description="Limit the race to these runtimes.")
     enable: Names = Field([], description="Rules to apply even where timing shows no gain.")
     disable: Names = Field([], description="Rules or passes to leave out.")
     portable: bool = Field(False, description="Keep a cpu or cuda result to plain ATen.")
@@ -80,7 +86,7 @@ class Options(BaseModel):
     def _known_rules(cls, names: list[str]) -> list[str]:
         known = [*RULES, *(rule for rules in RULES.values() for rule in rules)]
         for name in names:
-            if name not in known and not runtimes.passes_named(name):
+            if name not in known and not table.passes_named(name):
                 close = get_close_matches(name, known, 1)
                 hint = f"did you mean {close[0]!r}?" if close else "see `graphlathe rules`"
                 raise ValueError(f"no rule or pass is called {name!r}; {hint}")
@@ -88,21 +94,30 @@ class Options(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _splitting_implies_its_format(cls, given: Any) -> Any:
+    def _implied_format(cls, given: Any) -> Any:
         if not isinstance(given, dict) or "format" in given:
             return given
+        if given.get("runtimes") and isinstance(given["runtimes"], list):
+            return {**given, "format": table.FASTEST}
         splits = any(given.get(key) for key in ("accelerator", "unsupported", "dry_run"))
         return {**given, "format": SPLIT} if splits else given
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _consistent(self, info: ValidationInfo) -> Self:
+        if self.tolerance and self.tolerance > 1 and info.context != _RECORDED:
+            raise ValueError("tolerance is a share of an output's magnitude, so at most 1")
+        racing = {
+            row.name for device in ("cpu", "cuda") for row in table.entrants(self.format, device)
+        }
+        for name in set(self.runtimes) - racing:
+            if name in table.RUNTIMES:
+                raise ValueError(f"the runtime {name!r} does not make format {self.format!r}")
+            raise ValueError(f"no runtime is called {name!r}; {suggestion(name, table.RUNTIMES)}")
         if both := set(self.enable) & set(self.disable):
             raise ValueError(f"{min(both)!r} is both enabled and disabled")
         if self.format != SPLIT and (self.accelerator or self.unsupported or self.dry_run):
             raise ValueError("accelerator, unsupported and dry_run go with format 'split'")
-        if self.target == "edge" and any(
-            row.local for row in runtimes.entrants(self.format, "cpu")
-        ):
+        if self.target == "edge" and any(row.local for row in table.entrants(self.format, "cpu")):
             raise ValueError(f"format {self.format!r} needs the device at hand: use cpu or cuda")
         return self
 
@@ -126,6 +141,11 @@ class Options(BaseModel):
         return getattr(given, "runtime", given) == "cuda" and not self.dry_run
 
     @classmethod
+    def recorded(cls, given: Any) -> Self:
+        """Those of a job that has run, under the limits of its day."""
+        return cls.model_validate(given, context=_RECORDED)
+
+    @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
         """Validate, raising `InvalidOptions` with one line for each mistake."""
         try:
@@ -135,4 +155,4 @@ class Options(BaseModel):
 
 
 def _among(name: object, listed: list[str]) -> bool:
-    return any(str(name) in (each, *runtimes.passes_named(each)) for each in listed)
+    return any(str(name) in (each, *table.passes_named(each)) for each in listed)

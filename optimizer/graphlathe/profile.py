@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -10,6 +11,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -42,6 +44,14 @@ def _dtype(given: str) -> str:
     return name
 
 
+def _unquoted(given: Any) -> Any:
+    """No operator takes "1" or "true" as text."""
+    with suppress(AttributeError, ValueError, RecursionError):
+        if isinstance(value := json.loads(given.lower()), bool | int | float):
+            return value
+    return given
+
+
 Text = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]+$")]
 Operators = Annotated[list[Text], Field(max_length=10_000)]
 Dtypes = Annotated[list[Annotated[Text, AfterValidator(_dtype)]], Field(max_length=100)]
@@ -69,7 +79,12 @@ class ArgumentLimit(_Table):
 
     min: float | None = None
     max: float | None = None
-    one_of: Annotated[list[bool | float | Text], Field(max_length=1000)] | None = None
+    one_of: (
+        Annotated[
+            list[Annotated[bool | float | Text, BeforeValidator(_unquoted)]], Field(max_length=1000)
+        ]
+        | None
+    ) = None
     max_shape: Counts | None = Field(default=None, description="A tensor's trailing axes.")
     constant: bool = Field(default=False, description="Must not depend on the inputs.")
 

@@ -1,10 +1,12 @@
 """The evidence that comes with a result."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from graphlathe.options import Options, Target
+
+Verdict = Literal["faster", "no gain", "slower", "unclear"]
 
 
 class Traffic(BaseModel):
@@ -35,7 +37,8 @@ class Timing(BaseModel):
     after: Latency
     speedup: float = Field(description="The median of the paired ratios.")
     interval: tuple[float, float] = Field(description="95% interval of `speedup`.")
-    verdict: Literal["faster", "no gain", "slower"]
+    verdict: Verdict
+    disturbed: bool = Field(default=False, description="Other work took the cores meanwhile.")
 
 
 class Verification(BaseModel):
@@ -224,7 +227,7 @@ class Report(BaseModel):
     version: int = 1
     target: Target
     format: str = Field(description="What was delivered; `fastest` names its winner's format.")
-    options: Options
+    options: Annotated[Options, BeforeValidator(Options.recorded)]
     environment: Environment
     before: Figures
     after: Figures

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import graphlathe
-from graphlathe.bundles.gpu import MOST_GRAPHS, Graphed, float32_math
+from graphlathe.bundles.gpu import MOST_GRAPHS, Graphed
+from graphlathe.support.float32 import float32_math
 from tests.hard_cases import CASES
 from tests.runtimes.support import (
     Small,
@@ -41,7 +42,7 @@ def test_compiled_results_match_at_other_sizes(format):
     result = graphlathe.optimize(small_program(), target="cuda", format=format, tuning_seconds=0)
     compiled = [found for found in result.report.candidates if found.runtime == "aoti"]
     assert [found.failure for found in compiled] == [None] * 4
-    with float32_math(tf32=False):
+    with float32_math(False, False):
         for batch in (1, 7):
             assert_behaves_like(result.module(), Small().cuda(), *small_call(batch, "cuda"))
 
@@ -52,7 +53,7 @@ def test_cuda_rules_fire_and_hold(rule):
     result = graphlathe.optimize(program, target="cuda", enable=[rule])
     assert rule in {event.rule for step in result.report.passes for event in step.rewrites}
     expected = program.module()(x.cpu())
-    with float32_math(tf32=False):
+    with float32_math(False, False):
         torch.testing.assert_close(result.module()(x).cpu(), expected, rtol=1e-4, atol=1e-4)
 
 

@@ -8,12 +8,12 @@ from torch import nn
 from graphlathe import Options
 from graphlathe.archive.reader import read
 from graphlathe.archive.writer import write
-from graphlathe.bundles.gpu import float32_math
 from graphlathe.ir.functional import functionalize
 from graphlathe.ir.program import Program
 from graphlathe.passes.cuda import cuda_rules
 from graphlathe.passes.layout import layout
 from graphlathe.rewriting.context import Context, Traits
+from graphlathe.support.float32 import float32_math
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,6 @@ from graphlathe import Unsupported, interface
 from graphlathe.bundles.manifest import (
     read_manifest,
 )
-from graphlathe.catalog.runtimes import AOTI
-from graphlathe.jobs import race
 from graphlathe.timing import turns
 from tests.engine.harness import Net
 from tests.runtimes.support import (
@@ -122,12 +120,11 @@ def test_a_variant_reverses_a_guess_of_the_cost_model():
     assert variants and all(found.latency for found in variants)
 
 
-def test_fastest_falls_back_to_fusion_groups_where_aotinductor_cannot_compile(monkeypatch):
+def test_fastest_falls_back_to_fusion_groups_where_aotinductor_cannot_compile():
     require_program("g++")
-    monkeypatch.setattr(race, "entrants", lambda *_: [AOTI])
     net = Net(lambda s, x, count: (x.sin() * x).tanh()[:count])
     sizes = ((None, torch.export.Dim.DYNAMIC),)
     program = torch.export.export(net, (torch.randn(9, 64), 4), dynamic_shapes=sizes)
-    found = by_name(graphlathe.optimize(program, format="fastest", tuning_seconds=0).report)
+    found = by_name(graphlathe.optimize(program, runtimes=["aoti"], format="fastest").report)
     assert "dynamic number" in found["aoti", "optimized"].failure
     assert found["fuser", "optimized"].latency

@@ -43,7 +43,7 @@ def test_a_crash_a_hang_or_an_error_costs_one_candidate(faulty, tmp_path, monkey
         inputs, folder = tmp_path / f"{case}.inputs", tmp_path / str(case)
         torch.save([torch.full((1,), float(case))], inputs)
         given = {"program": faulty, "inputs": inputs, "folder": folder}
-        orders.append(workshop.Conversion(backend=eager, runs=[(eager, {})], **given))
+        orders.append(workshop.Conversion(backend=eager, runs=[{}], **given))
     (hung,), (killed,), (fine,), (failed,) = workshop.fulfil(orders, ["faulty"])
     assert hung.failure == "its first run hung for 10 s"
     assert killed.failure == "its first run was killed by SIGKILL"

@@ -19,9 +19,7 @@ _LIBRARIES = {
 
 def require(targets: Iterable[str], custom_ops: Iterable[str]) -> None:
     """`custom_ops` holds modules to import, and `namespace::name` for operators already there."""
-    listed: set[str] = set()
-    for entry in custom_ops:
-        listed |= {entry} if "::" in entry else _provided_by(entry)
+    listed = import_modules(custom_ops)
     names = {name: target for target in targets if (name := operators.dispatcher_name(target))}
     for namespace in {name.partition("::")[0] for name in names} & _LIBRARIES.keys():
         try:
@@ -40,6 +38,11 @@ def require(targets: Iterable[str], custom_ops: Iterable[str]) -> None:
                 f"The program calls {target.removeprefix('torch.ops.')}, which is not an operator "
                 f"of torch {torch.__version__} or of a module listed in `custom_ops`."
             )
+
+
+def import_modules(custom_ops: Iterable[str]) -> set[str]:
+    """Returns the operators and namespaces that the entries stand for."""
+    return set().union(*({entry} if "::" in entry else _provided_by(entry) for entry in custom_ops))
 
 
 def used_by(program: torch.export.ExportedProgram) -> list[str]:

@@ -4,11 +4,12 @@ import shutil
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from graphlathe.archive.custom_ops import import_modules
 from graphlathe.archive.reader import read
 from graphlathe.backends.split import load as split
 from graphlathe.bundles.calling import restore
@@ -16,20 +17,25 @@ from graphlathe.bundles.machine import require
 from graphlathe.bundles.manifest import read_manifest
 from graphlathe.catalog.runtimes import RUNTIMES, SPLIT
 from graphlathe.errors import InvalidProgram, Unsupported
+from graphlathe.limits import Limits
 from graphlathe.support.aliases import StrPath
 from graphlathe.support.files import MANIFEST
 
 
-def load(path: StrPath) -> Callable[..., Any]:
+def load(
+    path: StrPath, *, custom_ops: Sequence[str] = (), limits: Limits | None = None
+) -> Callable[..., Any]:
     """A result (a .pt2 file, a bundle or its zip) as a callable with the original's signature.
 
+    `custom_ops` names modules that register operators.
     A bundle may hold native code, so load only those that you trust.
     """
-    path = Path(path)
+    path, limits = Path(path), limits or Limits()
+    import_modules(custom_ops)
     if path.is_dir():
         return _load_bundle(path)
-    if (inside := _bundle_within(path)) is None:
-        return read(path).program.module()
+    if (inside := _bundle_within(path, limits)) is None:
+        return read(path, limits=limits, custom_ops=custom_ops).program.module()
     folder = Path(tempfile.mkdtemp(prefix="graphlathe-"))
     try:
         shutil.unpack_archive(path, folder, "zip")
@@ -54,13 +60,16 @@ def _load_bundle(folder: Path) -> Callable[..., Any]:
     return restore(start(folder, manifest.details), folder, manifest.signature)
 
 
-def _bundle_within(path: Path) -> Path | None:
+def _bundle_within(path: Path, limits: Limits) -> Path | None:
     """Where a zip keeps its manifest: at the top, or in the folder that was zipped."""
     try:
         with zipfile.ZipFile(path) as archive:
-            names = [Path(name) for name in archive.namelist()]
+            entries = archive.infolist()
     except (OSError, zipfile.BadZipFile):
         return None  # The archive reader says what such a file is.
+    limits.check("entries", len(entries))
+    limits.check("expanded_bytes", sum(entry.file_size for entry in entries))
+    names = [Path(entry.filename) for entry in entries]
     found = (
         name.parent
         for name in names

@@ -1,5 +1,6 @@
 """What a job asks of a back end. `graphlathe.catalog.runtimes` lists those that there are."""
 
+import inspect
 from collections.abc import Iterable
 from pathlib import Path
 from pkgutil import resolve_name
@@ -8,6 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch.export import ExportedProgram
 
+from graphlathe.backends.trust import TABLE, Table, read_table
 from graphlathe.bundles.calling import FlatCall
 from graphlathe.bundles.manifest import Details, Needs
 from graphlathe.catalog.runtimes import Runtime
@@ -29,6 +31,11 @@ class Backend(Protocol):
     def traits(self, target: Target) -> Traits:
         """What it wants of our graph."""
         return Traits()
+
+    def operators(self) -> Table | None:
+        """What it is trusted with, by the table beside its class. None if it is PyTorch's own."""
+        path = Path(inspect.getfile(type(self))).with_name(TABLE)
+        return read_table(path) if path.exists() else None
 
     def prepare(self) -> None:
         """Load what every conversion needs."""

@@ -45,6 +45,7 @@ class Restored:
     def __init__(self, call: FlatCall, signature: Signature, state: Sequence[Tensor] = ()) -> None:
         self.call = call
         self.signature = signature
+        self._first_state = state
         self.state = [buffer.clone() for buffer in state]
         self._input_tree = _load_tree(signature.input_tree, signature.named_tuples)
         self._output_tree = _load_tree(signature.output_tree, signature.named_tuples)
@@ -54,21 +55,35 @@ class Restored:
         self._nested = not all(isinstance(arg, int) for arg in (*args, *kwargs.values()))
         self._passed = [i for i, leaf in enumerate(signature.inputs) if leaf.kind != "constant"]
         self._no_nan = [i for i, leaf in enumerate(signature.inputs) if leaf.refuses_nan]
+        self._no_floor = [i for i, x in enumerate(signature.inputs) if x.refuses_minus_infinity]
         self._indices = [(i, x.indices) for i, x in enumerate(signature.inputs) if x.indices]
         self._writes = [(i, r.writes) for i, r in enumerate(signature.results) if r.writes]
         self._strides = [r.strides and tuple(r.strides) for r in signature.results]
         # For each accepted set of shapes and strides, the inputs that need rearranging.
         self._accepted: dict[tuple[Any, ...], list[int]] = {}
 
+    def anew(self) -> "Restored":
+        """The same function, with its buffers as they were saved."""
+        return Restored(self.call, self.signature, self._first_state)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        simple = not self._nested and not kwargs and len(args) == len(self._names)
+        simple = (
+            not self._nested
+            and not kwargs
+            and len(args) == len(self._names) == len(self._positional)
+        )
         leaves = args if simple else self._leaves(args, kwargs)
         flat = self._admit(leaves)
         tracked = [leaf for leaf in flat if isinstance(leaf, Tensor) and leaf.requires_grad]
         if tracked:
             flat = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in flat]
         flat += self.state
-        results = self._settle(self.call(flat), flat)
+        raw = self.call(flat)
+        if self.signature.checks:
+            *raw, flags = raw
+            if any(failed := flags.tolist()):
+                raise InvalidInputs(self.signature.checks[failed.index(1)])
+        results = self._settle(raw, flat)
         if self._writes:
             with torch.no_grad():
                 for index, place in self._writes:
@@ -86,6 +101,8 @@ class Restored:
                 f"expected the arguments ({', '.join(names)}), but got {len(args)} positional"
                 + (f" and {', '.join(kwargs)}" if kwargs else "")
             )
+        if by_keyword := names[len(self._positional) : len(args)]:
+            raise InvalidInputs(f"{', '.join(by_keyword)} must be passed by keyword, as at export")
         if not self._nested:
             return [given[name] for name in names]
         positional = tuple(given.pop(name) for name in self._positional)
@@ -114,6 +131,8 @@ class Restored:
             ]
         for index in self._no_nan:
             _check_no_nan(inputs[index], leaves[index])
+        for index in self._no_floor:
+            _check_no_nan(inputs[index], leaves[index], sign=-1)
         for index, (least, most) in self._indices:
             _check_indices(inputs[index], leaves[index], least, most)
         for _, place in self._writes:
@@ -272,9 +291,9 @@ def _check_indices(described: Input, leaf: Tensor, least: int, most: int) -> Non
         )
 
 
-def _check_no_nan(described: Input, leaf: Tensor) -> None:
-    """Minus infinity passes, since masks hold it."""
-    if leaf.numel() and not _below_infinity(leaf):
+def _check_no_nan(described: Input, leaf: Tensor, sign: int = 1) -> None:
+    """The infinity of the other sign passes."""
+    if leaf.numel() and not (_below_infinity(leaf) if sign > 0 else _above_floor(leaf)):
         raise InvalidInputs(
             f"{described.name} holds NaN or infinity, which this runtime would not pass on as the "
             "original does. Optimize again with such inputs, or use format 'pt2'."
@@ -290,6 +309,11 @@ def _below_infinity(leaf: Tensor) -> bool:
     # NumPy compares halves one by one. As integers, a NaN is past the infinity of its sign.
     bits = leaf.view(torch.int16).numpy(force=True)
     return bool(bits.max() < infinity and bits.view("uint16").max() <= infinity | 0x8000)
+
+
+def _above_floor(leaf: Tensor) -> bool:
+    in_numpy = leaf.is_cpu and leaf.dtype not in _HALF_INFINITY
+    return bool((leaf.numpy(force=True) if in_numpy else leaf).min() != -math.inf)
 
 
 def _check_unshared(written: int, inputs: list[Input], leaves: Sequence[Any]) -> None:

@@ -1,37 +1,23 @@
 """What a result needs at run time on a GPU: a pinned precision, and CUDA graphs."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphlathe.bundles.calling import FlatCall
+from graphlathe.support.float32 import shared_float32_math
 
 # Each graph holds its own activations, so further shapes run without one.
 MOST_GRAPHS = 8
 _WARM_UP_CALLS = 3
 
 
-@contextmanager
-def float32_math(tf32: bool) -> Iterator[None]:
-    """Say whether float32 products may round to TF32. cuDNN's default is that they may."""
-    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
-    before = [backend.allow_tf32 for backend in backends]
-    try:
-        for backend in backends:
-            backend.allow_tf32 = tf32
-        yield
-    finally:
-        for backend, allowed in zip(backends, before, strict=True):
-            backend.allow_tf32 = allowed
-
-
 def with_float32_math(call: FlatCall, tf32: bool) -> FlatCall:
     def pinned(inputs: list[Any]) -> Sequence[Tensor]:
-        with float32_math(tf32):
+        with shared_float32_math(tf32):
             return call(inputs)
 
     return pinned

@@ -12,7 +12,7 @@ from graphlathe.errors import InvalidProgram, Unsupported
 from graphlathe.support.files import MANIFEST, sha256_of
 from graphlathe.support.wording import mistakes
 
-VERSION = 1
+VERSION = 2
 # A back end's own settings.
 Details = Mapping[str, Any]
 
@@ -69,6 +69,7 @@ class Input(_Part):
     refuses_nan: bool = Field(
         default=False, description="The runtime would treat a NaN in it unlike the original."
     )
+    refuses_minus_infinity: bool = False
     indices: tuple[int, int] | None = Field(
         default=None, description="The least and greatest values that the original can look up."
     )
@@ -134,6 +135,9 @@ class Signature(_Part):
     )
     results: list[Result]
     outputs: list[Output]
+    checks: list[str] = Field(
+        default=[], description="If any, the files also return a flag for each: set, it has failed."
+    )
     symbols: dict[str, Symbol] = {}
     guards: list[str] = Field(
         default=[], description="Further conditions, in Python, on `L['inputs']`."

@@ -1,27 +1,52 @@
 """Marks the input values on which a compiled runtime would give a plausible, wrong answer."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable
 
 from torch.fx import Node
 
+from graphlathe.bundles.flatten import Flat
 from graphlathe.bundles.manifest import Signature
 from graphlathe.checking.inputs import readers, user_inputs
-from graphlathe.checking.verify import Checker, Factory
-from graphlathe.ir.nodes import aten, is_tensor, operand, shape, value
-from graphlathe.report import InterfaceChange
+from graphlathe.checking.verify import Checker
+from graphlathe.ir.families import Family
+from graphlathe.ir.lookups import Lookup, lookups
+from graphlathe.ir.marks import Flag
+from graphlathe.ir.nodes import family, is_tensor, operand, short_name, value
+
+# An input whose values the bundle holds to their range before each call.
+CHECKED = Flag("checked")
 
 
 def with_refusals(
-    checker: Checker, signature: Signature, fresh: Factory, changes: Sequence[InterfaceChange]
+    checker: Checker, signature: Signature, agrees: Callable[[float, int], bool]
 ) -> Signature:
-    hiding = checker.mistreats_nan(fresh, changes)
+    """`agrees` tries a NaN or an infinity in a flat input. One that was checked is fine."""
+
+    def mistreated(*numbers: float) -> set[int]:
+        return {i for n in numbers for i in checker.unchecked_with(n) if not agrees(n, i)}
+
+    supplied = set(checker.unchecked_with(math.nan)) ^ set(checker.unchecked_with(math.inf))
+    above, below = mistreated(math.nan, math.inf) - supplied, mistreated(-math.inf)
+    nodes = user_inputs(checker.functional)
     inputs = [
-        described.model_copy(update={"refuses_nan": index in hiding, "indices": index_range(node)})
-        for index, (described, node) in enumerate(
-            zip(signature.inputs, user_inputs(checker.functional), strict=True)
+        described.model_copy(
+            update={
+                "refuses_nan": index in above,
+                "refuses_minus_infinity": index in below and not _is_mask(node),
+            }
         )
+        for index, (described, node) in enumerate(zip(signature.inputs, nodes, strict=True))
     ]
     return signature.model_copy(update={"inputs": inputs})
+
+
+def _is_mask(node: Node) -> bool:
+    """Whether it is only added, or given to attention, where minus infinity hides a score."""
+    ends = (reader for _, reader in readers(node) if family(reader) is not Family.VIEW)
+    return all(
+        short_name(end) in ("add", "scaled_dot_product_attention", "sym_size") for end in ends
+    )
 
 
 def index_range(node: Node) -> tuple[int, int] | None:
@@ -30,23 +55,29 @@ def index_range(node: Node) -> tuple[int, int] | None:
     Past them, OpenVINO reads zeros, and all the runtimes count a negative id from the end.
     """
     ranges = [
-        (-size if from_the_end else 0, size - 1)
+        (-size if lookup.from_the_end else 0, size - 1)
         for indices, reader in readers(node, whole=True)
-        for size, from_the_end in _indexed_axes(indices, reader)
-        if isinstance(size, int) and not value(node).is_floating_point()
+        for lookup in lookups(reader)
+        if lookup.indices is indices
+        and isinstance(size := lookup.length(value(lookup.table)), int)
+        and not value(node).is_floating_point()
     ]
     return (max(low for low, _ in ranges), min(high for _, high in ranges)) if ranges else None
 
 
-def _indexed_axes(indices: Node, reader: Node) -> Iterator[tuple[object, bool]]:
-    if reader.target is aten.embedding.default and operand(reader, 1) is indices:
-        yield shape(operand(reader))[0], False
-    elif reader.target in (aten.index_select.default, aten.gather.default):
-        if operand(reader, 2) is indices and (sizes := shape(operand(reader))):
-            yield sizes[operand(reader, 1)], False
-    elif reader.target is aten.index.Tensor:
-        given = operand(reader, 1)
-        # A mask stands for several axes, and holds no positions.
-        if all(value(index).element_size() > 1 for index in given if is_tensor(index)):
-            sizes = shape(operand(reader))
-            yield from ((sizes[axis], True) for axis, each in enumerate(given) if each is indices)
+def is_checked_by_the_bundle(lookup: Lookup) -> bool:
+    """Whether its indices are an input of integers as it came, which `index_range` covers."""
+    source = lookup.indices
+    while short_name(source) in ("view", "reshape", "unsqueeze", "squeeze", "expand"):
+        source = operand(source)
+    static = isinstance(lookup.length(value(lookup.table)), int)
+    return static and source in CHECKED
+
+
+def limit_indices(flat: Flat) -> None:
+    """Have the bundle check the inputs that are looked up whole."""
+    passed = [described for described in flat.signature.inputs if described.kind != "constant"]
+    for described, node in zip(passed, user_inputs(flat.program), strict=False):
+        if found := is_tensor(node) and index_range(node):
+            described.indices = found
+            CHECKED.add(node)

@@ -1,6 +1,6 @@
 """The inputs that a program is tuned, timed and checked on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -14,8 +14,8 @@ from graphlathe.errors import InvalidOptions
 from graphlathe.ir.calls import flatten_call
 from graphlathe.ir.nodes import aten, is_tensor, operand, operator_name, shape, value
 from graphlathe.support.aliases import Call
-from graphlathe.support.strides import arrange, memory_order
-from graphlathe.support.torch_private import expression, pytree, traced_size
+from graphlathe.support.strides import is_dense
+from graphlathe.support.torch_private import expression, pytree, traced_size, typical_sizes
 
 Sizes = dict[sympy.Symbol, int]
 _KEEP_ALL_VALUES = {
@@ -114,6 +114,15 @@ class Inputs:
         call: Call = pytree.tree_unflatten(leaves, self._program.call_spec.in_spec)
         return call
 
+    def altered(self, call: Call, change: Callable[[Node, torch.Tensor], torch.Tensor]) -> Call:
+        """The call with each tensor changed, then placed and laid out as the traced one."""
+        leaves = [
+            _as_traced(node, change(node, leaf)) if is_tensor(node) else leaf
+            for node, leaf in zip(self._nodes, self.leaves(call), strict=True)
+        ]
+        changed: Call = pytree.tree_unflatten(leaves, flatten_call(self._program, call)[1])
+        return changed
+
     def _clamp(self, symbol: sympy.Symbol, size: int) -> int:
         allowed = self._program.range_constraints.get(symbol)
         if allowed is None:
@@ -125,8 +134,7 @@ class Inputs:
     def _tensor(self, node: Node, sample: Any, sizes: list[int], variety: int) -> torch.Tensor:
         like = value(node)
         sample = sample.detach().cpu() if sample is not None and sample.numel() else None
-        # These kernels read outside the image if a box names one that the batch lacks.
-        boxes = any("roi_" in operator_name(r) and operand(r, 1) is x for x, r in readers(node))
+        boxes = holds_boxes(node)
         if boxes and sample is None:
             made = torch.arange(sizes[-1]).expand(sizes)
         elif sample is not None and (variety == 0 or boxes):
@@ -138,7 +146,7 @@ class Inputs:
             made = self._floats(sample, sizes, variety)
         else:
             made = self._integers(node, sample, sizes, variety)
-        return arrange(made.to(like.device, like.dtype), memory_order(like) or range(len(sizes)))
+        return _as_traced(node, made)
 
     def _floats(self, sample: Any, sizes: list[int], variety: int) -> torch.Tensor:
         noise = torch.randn(sizes, generator=self._random)
@@ -148,8 +156,8 @@ class Inputs:
             return torch.complex(noise, torch.randn(sizes, generator=self._random))
         sample = sample.double()
         low, high = sample.min(), sample.max()
-        if not sample.isfinite().all() or max(-low, high) > 6e4:
-            return self._resample(sample, sizes)  # an additive mask
+        if is_additive_mask(sample):
+            return self._resample(sample, sizes)
         if variety % 2 == 0:
             # The other sign reaches the other side of data-dependent branches.
             return noise * (sample.std(correction=0) + 0.1) - sample.mean()
@@ -157,7 +165,7 @@ class Inputs:
         return low + (high - low) * share if high > low else low + share
 
     def _integers(self, node: Node, sample: Any, sizes: list[int], variety: int) -> torch.Tensor:
-        if rows := _table_rows(node):
+        if rows := table_rows(node):
             return torch.randint(rows, sizes, generator=self._random)
         if sample is not None and (sample != 1).any():
             return self._resample(sample, sizes)
@@ -187,8 +195,27 @@ def _bind(sizes: Sizes, size: Any, number: int) -> bool:
     return bool(solved.is_Integer)
 
 
-def _table_rows(node: Node) -> int | None:
-    """The length of the shortest table that the values of `node` index."""
+def holds_boxes(node: Node) -> bool:
+    """These kernels read outside the image if a box names one that the batch lacks."""
+    return any("roi_" in operator_name(r) and operand(r, 1) is x for x, r in readers(node))
+
+
+def is_additive_mask(sample: torch.Tensor) -> bool:
+    return not sample.abs().max() < 6e4
+
+
+def _as_traced(node: Node, tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch picks an output's strides by those of its inputs, on axes of size one too."""
+    like = value(node)
+    sizes, strides = typical_sizes(like)
+    order = sorted(range(like.dim()), key=lambda axis: (-strides[axis], sizes[axis] == 1))
+    order = order if is_dense(like) else sorted(order)
+    made = torch.empty_permuted(tensor.shape, order, dtype=like.dtype, device=like.device)
+    return made.copy_(tensor.detach())
+
+
+def table_rows(node: Node) -> int | None:
+    """The length of the shortest embedding that the values of `node` index."""
     rows = [
         shape(operand(reader))[0]
         for indices, reader in readers(node)

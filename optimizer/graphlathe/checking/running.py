@@ -11,12 +11,16 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from graphlathe.ir.families import LAYER_FAMILIES, NORMS, SPATIAL, Family
 from graphlathe.ir.functional import stored_tensors
-from graphlathe.ir.nodes import arguments, aten
+from graphlathe.ir.lookups import lookups
+from graphlathe.ir.nodes import arguments, aten, family, operand, operator_name, short_name
 from graphlathe.ir.pins import NEED_STRIDES
 from graphlathe.ir.sites import SITE_KEY, is_site
 from graphlathe.support.aliases import Call
 from graphlathe.support.torch_private import pytree
+
+_SUMMING = {*LAYER_FAMILIES, *NORMS, *SPATIAL, Family.REDUCTION}
 
 
 def fresh_module(program: ExportedProgram, state: Sequence[str]) -> torch.nn.Module:
@@ -45,10 +49,15 @@ class Stepper(fx.Interpreter):
         forced: Mapping[tuple[str, str], torch.Tensor] | None = None,
         widen: Iterable[torch.dtype] = (),
         watch: bool = False,
+        shake: float | None = None,
     ):
-        """Sites read their `forced` inputs. Types in `widen` are computed as float64."""
+        """Sites read their `forced` inputs. Types in `widen` are computed as float64.
+
+        With `shake`, each sum's terms are off by so many roundings, as in another order of adding.
+        """
         super().__init__(program.graph_module)
         self.extra_traceback = False
+        self._shake, self._noise = shake, torch.Generator().manual_seed(0)
         self.seconds: dict[Node, float] = {}
         self.seen: dict[tuple[str, str], torch.Tensor] = {}
         self._program, self._forced, self._widen, self._watch = program, forced, set(widen), watch
@@ -67,6 +76,8 @@ class Stepper(fx.Interpreter):
         if self._watch and (site := self._site(n)):
             named = dict(zip(arguments(n), args, strict=False)) | kwargs
             return n.target(**{k: self._at_site(site, k, given) for k, given in named.items()})  # type: ignore[operator]
+        if self._shake and family(n) in _SUMMING:
+            args = (self._shaken(args[0], self._shake), *args[1:])
         if self._widen:
             args, kwargs = map_aggregate((args, kwargs), self._widened)
         # Tracing can be wrong about strides, and then writes a view where a copy is needed.
@@ -101,7 +112,26 @@ class Stepper(fx.Interpreter):
         self.seen[key] = given.permute([*map(order.index, range(len(order)))]).reshape(forced.shape)
         return moved.clone()
 
+    def _shaken(self, given: Any, roundings: float) -> Any:
+        if not isinstance(given, torch.Tensor) or not given.is_floating_point():
+            return given
+        noise = torch.randn(given.shape, generator=self._noise).to(given.device, given.dtype)
+        return given * (1 + noise * roundings * torch.finfo(given.dtype).eps)
+
     def _widened(self, given: Any) -> Any:
         if isinstance(given, torch.Tensor) and given.dtype in self._widen:
             return given.double()
         return torch.float64 if isinstance(given, torch.dtype) and given in self._widen else given
+
+
+class Screen(Stepper):
+    """Raises where a GPU would assert, which ends its use for the whole process."""
+
+    def run_node(self, n: Node) -> Any:
+        for lookup in lookups(n):
+            indices, length = self.env[lookup.indices], lookup.length(self.env[lookup.table])
+            if ((indices >= length) | (indices < -length * lookup.from_the_end)).any():
+                raise IndexError(f"an index of {operator_name(n)} is outside its table")
+        if short_name(n) == "_assert_async" and not self.env[operand(n)]:
+            raise RuntimeError("one of its assertions fails")
+        return super().run_node(n)

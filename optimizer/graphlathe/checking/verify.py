@@ -1,15 +1,15 @@
 """Checks that a result does what the upload does."""
 
 import logging
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 
 from graphlathe.checking.compare import (
     BOUNDS,
@@ -18,18 +18,17 @@ from graphlathe.checking.compare import (
     compare_form,
     is_float,
     is_real,
-    moving_strides,
     relative_error,
 )
-from graphlathe.checking.running import Stepper, fresh_module, own_copy
+from graphlathe.checking.observing import Changes, Observer
+from graphlathe.checking.running import Screen, Stepper, own_copy
 from graphlathe.errors import VerificationFailed
-from graphlathe.ir import calls
-from graphlathe.ir.calls import flatten_call, input_names
-from graphlathe.ir.functional import state_names
+from graphlathe.ir.calls import flatten_call
 from graphlathe.ir.nodes import all_nodes, is_random, tensors_in
 from graphlathe.ir.sites import is_site, samples_at_coordinates
-from graphlathe.report import InterfaceChange, Verification
+from graphlathe.report import Verification
 from graphlathe.support.aliases import Call
+from graphlathe.support.float32 import float32_math
 from graphlathe.support.torch_private import pytree
 from graphlathe.support.wording import root_cause
 
@@ -37,42 +36,63 @@ log = logging.getLogger("graphlathe")
 Factory = Callable[[], Callable[..., Any]]
 
 BUDGETS = {"tf32": 5e-3, "fp16": 5e-3, "bf16": 4e-2}
-_OWN_ERROR_FACTOR = 4
+# How many times the upload's own error is allowed. An awkward case stands alone, so it gets more.
+_OWN_ERROR_FACTOR, _AWKWARD_FACTOR = 4, 32
 # Past this, agreement would prove nothing.
 _WIDEST_BOUND = 0.25
+# A precision's rounding, in float32 roundings.
+_ROUNDINGS = {"tf32": 2**13, "fp16": 2**13, "bf16": 2**16}
 
 
-class Checker:
-    def __init__(self, upload: ExportedProgram, functional: ExportedProgram, bound: float | None):
-        """`bound` replaces the default one."""
-        self.calls: list[Call] = []
-        self.bound = bound
-        self.state = state_names(functional, among=upload)
-        self._buffers = state_names(functional)
-        self.functional = functional
-        self._upload = upload
-        self._reference = fresh_module(upload, self.state)
-        self._expected: list[Observation] = []
+@dataclass(eq=False)
+class Case:
+    call: Call
+    expected: Observation
+    seed: int
+    awkward: bool
+    # The state that the earlier cases left does not allow it, as with a full cache.
+    starts_anew: bool
+
+
+class Checker(Observer):
+    def __init__(
+        self, upload: ExportedProgram, functional: ExportedProgram, tolerance: float | None
+    ):
+        """`tolerance` replaces the default bounds."""
+        super().__init__(upload, functional)
+        self.cases: list[Case] = []
+        self.tolerance = tolerance
+        self._reference: Callable[..., Any] | None = None
         self._nodes = all_nodes(functional.graph_module)
+        self._on_gpu = any(tensor.is_cuda for node in self._nodes for tensor in tensors_in(node))
+        self._errors: dict[tuple[Case, str], dict[str, float]] = {}
 
-    def upload_module(self) -> Callable[..., Any]:
-        """The upload, with its buffers as they were saved."""
-        return fresh_module(self._upload, self.state) if self.state else self._reference
-
-    def add(self, call: Call) -> None:
+    def add(self, call: Call, awkward: bool = False) -> None:
         """Check results on `call` too. Raises what the upload raises, if it refuses the call."""
-        if self.state:
-            self._observe(self.upload_module(), call, 0, ())  # a failure must leave no trace
-        self._expected.append(self._observe(self._reference, call, len(self.calls), ()))
-        self.calls.append(call)
+        seed, reference = len(self.cases), self._reference
+        if self._on_gpu:
+            self.step(Screen(self.functional), call, seed)
+            reference = None if self.state else reference  # Only the first state was screened.
+        anew, self._reference = reference is None, None  # A failure may leave its trace.
+        reference = reference or self.upload_module()
+        try:
+            with float32_math(False, False):
+                expected = self.observe(reference, call, seed)
+        except Exception:
+            if anew or not self.state:
+                raise
+            return self.add(call, awkward)
+        self._reference = reference
+        return self.cases.append(Case(call, expected, seed, awkward, anew))
 
     def outputs(self) -> list[Any]:
         """What the upload returned for the first call, flattened."""
-        return [got for name, got in self._expected[0].values.items() if name.startswith("output")]
+        values = self.cases[0].expected.values
+        return [got for name, got in values.items() if name.startswith("output")]
 
     def proves_something(self) -> bool:
         """Whether each float output is more than NaN for some input."""
-        outcomes = [outcome.values for outcome in self._expected]
+        outcomes = [case.expected.values for case in self.cases]
         return not any(
             all(
                 is_float(seen[name]) and seen[name].numel() and seen[name].isnan().all()
@@ -85,163 +105,159 @@ class Checker:
     def check(
         self,
         factory: Factory,
-        changes: Sequence[InterfaceChange] = (),
+        changes: Changes = (),
         program: ExportedProgram | None = None,
+        precision: str = "original",
     ) -> Verification:
         """Compare a callable, which `factory` gives in its initial state, with the upload.
 
         With `program`, a graph of ours behind the callable, operators that magnify rounding are
         checked on the upload's intermediates. Raises `VerificationFailed`.
         """
-        run, errors, method = factory(), [(0.0, 0.0)], "outputs"
-        for index, (call, expected) in enumerate(zip(self.calls, self._expected, strict=True)):
+        errors, method = [(0.0, 0.0)], "outputs"
+        # PyTorch runs it under its user's settings, where a GPU convolves in TF32.
+        compare = partial(
+            self._compare, precision=precision, in_tf32=self._on_gpu and bool(program)
+        )
+        for case in self.cases:
+            if case.starts_anew:
+                run = factory()
             try:
-                actual = self._observe(run, call, index, changes)
+                actual = self.observe(run, case.call, case.seed, changes)
             except Exception as error:
                 raise VerificationFailed(f"the result fails to run: {root_cause(error)}") from error
-            compare_form(expected, actual, {change.tensor for change in changes})
+            compare_form(case.expected, actual, {change.tensor for change in changes})
             try:
-                errors += self._compare(expected.values, actual.values)
+                found = compare(case, case.expected.values, actual.values)
             except OutOfBounds:
                 if program is None or not any(map(is_site, self._nodes)):
                     raise
-                errors += self._compare_regions(index, program, changes)
-                method = "regions"
+                found, method = compare(case, *self._regions(case, program, changes)), "regions"
+            errors += [] if case.awkward else found
         largest, bound = max(errors)
         return Verification.model_validate(
             {
-                "cases": len(self.calls),
-                "sizes": list(dict.fromkeys(map(_sizes, self.calls))),
+                "cases": len(self.cases),
+                "sizes": list(dict.fromkeys(_sizes(case.call) for case in self.cases)),
                 "max_error": largest,
                 "bound": bound,
                 "method": method,
             }
         )
 
-    def mistreats_nan(self, factory: Factory, changes: Sequence[InterfaceChange]) -> list[int]:
-        """The flat inputs in which a NaN gives other outputs than it does in the upload.
-
-        Compiled kernels often turn NaN into a number. Inputs that were checked with one are fine.
-        """
-        seen = zip(*(flatten_call(self._upload, call)[0] for call in self.calls), strict=True)
-        suspects = [
+    def unchecked_with(self, number: float) -> list[int]:
+        """The flat float inputs that held this NaN or infinity in no case."""
+        holds = torch.isnan if math.isnan(number) else partial(torch.eq, other=number)
+        seen = zip(*(flatten_call(self.upload, case.call)[0] for case in self.cases), strict=True)
+        return [
             index
             for index, values in enumerate(seen)
-            if all(is_real(x) and x.numel() and x.max() < torch.inf for x in values)
+            if all(is_real(x) and x.numel() and not holds(x).any() for x in values)
         ]
-        # Where a NaN could become an index, trying one might crash the runtime.
-        if any(is_site(node) or samples_at_coordinates(node) for node in self._nodes):
-            return suspects
-        return [index for index in suspects if not self._agrees_on_nan(factory, changes, index)]
 
-    def _agrees_on_nan(
-        self, factory: Factory, changes: Sequence[InterfaceChange], index: int
+    def agrees_on(
+        self, number: float, index: int, factory: Factory, changes: Changes, precision: str
     ) -> bool:
-        call = own_copy(self.calls[0])
-        leaf = flatten_call(self._upload, call)[0][index]
-        leaf[tuple(size // 2 for size in leaf.shape)] = torch.nan
+        """Whether a NaN or infinity in one flat input gives what it gives in the upload."""
+        # Where it could become an index, trying it might crash the runtime.
+        if any(is_site(node) or samples_at_coordinates(node) for node in self._nodes):
+            return False
+        call = own_copy(self.cases[0].call)
+        leaf = flatten_call(self.upload, call)[0][index]
+        leaf[tuple(size // 2 for size in leaf.shape)] = number
         try:
-            expected = self._observe(self.upload_module(), call, 0, ())
-            self._compare(expected.values, self._observe(factory(), call, 0, changes).values)
-        except (RuntimeError, VerificationFailed):
+            sides = (
+                self.observe(self.upload_module(), call, 0),
+                self.observe(factory(), call, 0, changes),
+            )
+            self._compare(self.cases[0], sides[0].values, sides[1].values, precision)
+        except (RuntimeError, ValueError, VerificationFailed):
             return False
         return True
 
-    def _observe(
-        self, run: Callable[..., Any], call: Call, seed: int, changes: Sequence[InterfaceChange]
-    ) -> Observation:
-        args, kwargs = given = calls.convert_inputs(self._upload, changes, own_copy(call))
-        with _seeded(seed), torch.no_grad():
-            leaves, structure = pytree.tree_flatten(run(*args, **kwargs))
-        leaves = calls.restore_outputs(changes, leaves)
-        values = {f"output{index}": leaf for index, leaf in enumerate(leaves)}
-        strides = {name: moving_strides(leaf) for name, leaf in values.items()}
-        changed = {change.tensor for change in changes}
-        inputs = zip(
-            input_names(self.functional), flatten_call(self._upload, given)[0], strict=True
-        )
-        values |= {f"input {name}": leaf for name, leaf in inputs if name not in changed}
-        if isinstance(run, torch.fx.GraphModule):
-            values |= {f"buffer {name}": operator.attrgetter(name)(run) for name in self._buffers}
-        first: dict[int, str] = {}
-        aliases = {
-            name: first.setdefault(leaf.untyped_storage().data_ptr(), name)
-            for name, leaf in values.items()
-            if isinstance(leaf, torch.Tensor) and leaf.numel()
-        }
-        if self.state:
-            values = pytree.tree_map_only(torch.Tensor, torch.clone, values)
-        return Observation(structure, values, strides, aliases)
-
     def _compare(
-        self, expected: dict[str, Any], actual: dict[str, Any]
+        self,
+        case: Case,
+        expected: dict[str, Any],
+        actual: dict[str, Any],
+        precision: str,
+        in_tf32: bool = False,
     ) -> list[tuple[float, float]]:
         found = []
+        stated = BUDGETS.get(precision) if self.tolerance is None else self.tolerance
         for name in filter(expected.__contains__, actual):
-            error = relative_error(name, expected[name], actual[name])
-            bound = self._stated_bound(expected[name])
-            if error > bound and self.bound is None:
-                own = max(errors.get(name, 0) for errors in self._own_errors)
+            bound, failure = _default_bound(expected[name], stated), None
+            try:
+                error = relative_error(name, expected[name], actual[name])
+            except OutOfBounds as mismatch:
+                error, failure = math.inf, mismatch
+            if error > bound and case.awkward:
+                rounding = "tf32" if in_tf32 and precision == "original" else precision
+                bound = max(bound, _AWKWARD_FACTOR * self._sensitivity(case, rounding)[name])
+                if bound > _WIDEST_BOUND:
+                    continue
+            elif error > bound and stated is None and not failure:
+                own = max(
+                    self._own_error(c, in_tf32).get(name, 0) for c in self.cases if not c.awkward
+                )
                 bound = max(bound, min(_OWN_ERROR_FACTOR * own, _WIDEST_BOUND))
             if error > bound:
-                raise OutOfBounds(
-                    f"{name} differs by {error:.2g} of its magnitude; {bound:.2g} is allowed"
+                reason = (
+                    failure
+                    or f"{name} differs by {error:.2g} of its magnitude; {bound:.2g} is allowed"
                 )
+                raise OutOfBounds(f"{reason}{' (on an awkward input)' * case.awkward}")
             found.append((error, bound))
         return found
 
-    def _compare_regions(
-        self, index: int, program: ExportedProgram, changes: Sequence[InterfaceChange]
-    ) -> list[tuple[float, float]]:
+    def _regions(
+        self, case: Case, program: ExportedProgram, changes: Changes
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Each site reads the upload's own inputs, once ours have been compared with them."""
-        expected, forced = self._step(index, self.functional)
+        watching = Stepper(self.functional, watch=True)
+        with float32_math(False, False):
+            expected = self.step(watching, case.call, case.seed)
         try:
-            actual, _ = self._step(index, program, forced, changes=changes)
+            forced = Stepper(program, watching.seen, watch=True)
+            return expected, self.step(forced, case.call, case.seed, changes)
         except (RuntimeError, KeyError) as error:
             raise VerificationFailed(f"the result fails to run: {root_cause(error)}") from error
-        return self._compare(expected, actual)
 
-    @cached_property
-    def _own_errors(self) -> list[dict[str, float]]:
-        """The upload's error against float64, for each call and value."""
+    def _own_error(self, case: Case, in_tf32: bool = False) -> dict[str, float]:
+        """The upload's error against its float64 run, for each value."""
         # Wider random draws are other draws.
-        if any(map(is_random, self._nodes)):
-            return [{}]
-        return [self._own_error(index) for index in range(len(self.calls))]
+        if (key := (case, f"float64 {in_tf32}")) not in self._errors and not any(
+            map(is_random, self._nodes)
+        ):
+            watching = Stepper(self.functional, watch=True)
+            exact = Stepper(self.functional, watching.seen, self._float_types, watch=True)
+            with float32_math(False, in_tf32):
+                errors = self._differences(case, watching, exact) or {}
+            self._errors[key] = {n: e for n, e in errors.items() if case.awkward or e < math.inf}
+        return self._errors.get(key, {})
 
-    def _own_error(self, index: int) -> dict[str, float]:
+    def _sensitivity(self, case: Case, precision: str) -> dict[str, float]:
+        """How far rounding moves each value. A run that is exact by luck would hide that."""
+        if (case, precision) not in self._errors:
+            shaken = Stepper(self.functional, watch=True, shake=_ROUNDINGS.get(precision, 1))
+            moved = self._differences(case, Stepper(self.functional, watch=True), shaken)
+            own, worst = (
+                self._own_error(case),
+                defaultdict[str, float](lambda: 0 if moved else math.inf),
+            )
+            worst.update(
+                {name: max(error, own.get(name, 0)) for name, error in (moved or {}).items()}
+            )
+            self._errors[case, precision] = worst
+        return self._errors[case, precision]
+
+    def _differences(self, case: Case, first: Stepper, second: Stepper) -> dict[str, float] | None:
         try:
-            own, forced = self._step(index, self.functional)
-            exact, _ = self._step(index, self.functional, forced, self._float_types)
-            floats = {name: got for name, got in own.items() if is_float(got)}
-            return {n: relative_error(n, got, exact[n].to(got.dtype)) for n, got in floats.items()}
-        except (RuntimeError, VerificationFailed) as error:
-            log.info("the upload does not run in float64: %s", root_cause(error))
-            return {}
-
-    def _step(
-        self,
-        index: int,
-        program: ExportedProgram,
-        forced: dict[tuple[str, str], torch.Tensor] | None = None,
-        widen: Sequence[torch.dtype] = (),
-        changes: Sequence[InterfaceChange] = (),
-    ) -> tuple[dict[str, Any], dict[tuple[str, str], torch.Tensor]]:
-        stepper = Stepper(program, forced, widen, watch=True)
-        call = calls.convert_inputs(self._upload, changes, own_copy(self.calls[index]))
-        with _seeded(index):
-            results = stepper.results(flatten_call(self._upload, call)[0])
-        values, outputs = {}, []
-        for spec, result in zip(self.functional.graph_signature.output_specs, results, strict=True):
-            if spec.kind == OutputKind.USER_OUTPUT:
-                outputs.append(result)
-            else:
-                kind = "input" if spec.kind == OutputKind.USER_INPUT_MUTATION else "buffer"
-                values[f"{kind} {spec.target}"] = result
-        restored = calls.restore_outputs(changes, outputs)
-        values |= {f"output{place}": leaf for place, leaf in enumerate(restored)}
-        values |= {f"the {name} of {site}": seen for (site, name), seen in stepper.seen.items()}
-        return values, stepper.seen
+            ones, others = (self.step(stepper, case.call, case.seed) for stepper in (first, second))
+        except (RuntimeError, IndexError, KeyError) as error:
+            log.info("the upload does not run with other rounding: %s", root_cause(error))
+            return None
+        return {name: _distance(got, others.get(name)) for name, got in ones.items()}
 
     @cached_property
     def _float_types(self) -> list[torch.dtype]:
@@ -249,23 +265,20 @@ class Checker:
         types = {tensor.dtype for node in given for tensor in tensors_in(node)}
         return [kind for kind in BOUNDS if kind in types or kind == torch.float32]
 
-    def _stated_bound(self, expected: Any) -> float:
-        if not is_float(expected):
-            return 0
-        default = BOUNDS.get(expected.real.dtype, BOUNDS[torch.bfloat16])
-        return default if self.bound is None else self.bound
+
+def _distance(one: Any, other: Any) -> float:
+    try:
+        return relative_error("", one, other.to(one.dtype) if is_float(other) else other)
+    except OutOfBounds:
+        return math.inf
+
+
+def _default_bound(expected: Any, stated: float | None) -> float:
+    if not is_float(expected):
+        return 0
+    return BOUNDS.get(expected.real.dtype, BOUNDS[torch.bfloat16]) if stated is None else stated
 
 
 def _sizes(call: Call) -> str:
     tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
     return ", ".join("x".join(map(str, tensor.shape)) or "scalar" for tensor in tensors)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices=devices):
-        torch.default_generator.manual_seed(seed)
-        for device in devices:
-            torch.cuda.default_generators[device].manual_seed(seed)
-        yield

@@ -20,6 +20,10 @@ class Family(Enum):
     REDUCTION = (
         "(nan)?(sum|mean)|prod|amax|amin|any|all|(var|std)(_mean)?|logsumexp|linalg_vector_norm"
     )
+    VIEW = (
+        "(unsafe_)?view|reshape|permute|transpose|t|(un)?squeeze|expand|slice|select|alias|unfold"
+        "|split(_with_sizes)?|unbind|diagonal"
+    )
     PIXELS = "pixel_(un)?shuffle|grid_sampler.*"
     # Those that torch does not tag as pointwise, though they are.
     POINTWISE = (

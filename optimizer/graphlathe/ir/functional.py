@@ -24,6 +24,11 @@ def stored_tensors(program: ExportedProgram) -> dict[str, Any]:
     return {**program.constants, **program.state_dict}
 
 
+def stored_size(program: ExportedProgram) -> int:
+    memory = [tensor.untyped_storage() for tensor in stored_tensors(program).values()]
+    return sum({id(storage): storage.nbytes() for storage in memory}.values())
+
+
 def functionalize(upload: ExportedProgram) -> ExportedProgram:
     try:
         with collector_paused():

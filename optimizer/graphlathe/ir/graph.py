@@ -7,6 +7,7 @@ a `cond` is one that holds a graph.
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -23,6 +24,7 @@ from graphlathe.ir.marks import BODY, CONSTANT, ERASED, ORDER, OUTPUT_SPECS, OUT
 from graphlathe.ir.nodes import (
     Size,
     aten,
+    constant,
     dtype,
     is_pure,
     is_static,
@@ -35,6 +37,7 @@ from graphlathe.ir.nodes import (
     shape,
     stored_bytes,
     value,
+    viewed,
 )
 from graphlathe.support import torch_private as private
 
@@ -44,6 +47,7 @@ DEBUG_KEYS = ("nn_module_stack", "stack_trace", "custom")
 UNKNOWN_SIZE = 16
 # How much larger than its inputs one folded constant may be.
 MOST_GROWTH = 4 * 2**20
+_LARGE = 2**16
 
 _SIZE_OPERATORS: dict[Any, Any] = {
     sympy.Add: operator.add,
@@ -67,6 +71,9 @@ class Graph:
         self.fake_mode = fake_mode
         self.sizes = sizes
         self.created: list[Node] = []
+        # By how much its constants' memory has changed, and how many hold each storage.
+        self.weight_bytes = 0
+        self._holders: Counter[int] = Counter()
         self._origin: dict[str, Any] = {}
         self._inferred: dict[Any, Any] = {}
 
@@ -157,7 +164,7 @@ class Graph:
             return node
         if self.bytes(node) > MOST_GROWTH + stored_bytes(node.all_input_nodes):
             return node
-        return self.constant(target(*map_arg(args, known)).contiguous())
+        return self.constant(compact(target(*map_arg(args, known)), node))
 
     def again(self, node: Node, /, **changes: Any) -> Node:
         """Add the operator of `node` once more, with some arguments changed by name."""
@@ -169,7 +176,15 @@ class Graph:
         node = self.fx.create_node("get_attr", name)
         CONSTANT[node], node.meta["val"] = tensor, self.fake_like(tensor)
         self.created.append(node)
+        self._count(tensor, 1)
         return node
+
+    def _count(self, tensor: torch.Tensor, change: int) -> None:
+        if tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            before = self._holders[storage.data_ptr()]
+            self._holders[storage.data_ptr()] += change
+            self.weight_bytes += storage.nbytes() * (bool(before + change) - bool(before))
 
     def fake_like(self, tensor: torch.Tensor) -> torch.Tensor:
         with private.inferring(self.fake_mode):
@@ -240,7 +255,8 @@ class Graph:
 
     def erase(self, node: Node) -> None:
         self.fx.erase_node(node)
-        CONSTANT.pop(node)
+        if (held := CONSTANT.pop(node)) is not None:
+            self._count(held, -1)
         ERASED.add(node)
 
     def forget_weights(self) -> None:
@@ -290,6 +306,21 @@ class Graph:
             with private.inferring(self.fake_mode):
                 self._inferred[key] = target(*args, **kwargs)
         return self._inferred[key]
+
+
+def is_tied(weight: Node) -> bool:
+    """Whether a large constant is also a lookup table, so that any other form is a second copy."""
+    held = constant(weight)
+    if held is None or held.nbytes < _LARGE:
+        return False
+    tables = weight.graph.find_nodes(op="call_function", target=aten.embedding.default)
+    stored = (constant(operand(lookup)) for lookup in tables)
+    return any(table is not None and table.data_ptr() == held.data_ptr() for table in stored)
+
+
+def compact(folded: torch.Tensor, node: Node) -> torch.Tensor:
+    """What `node` gave, with its elements in order, unless that is a view of a tied weight."""
+    return folded if viewed(node) and is_tied(operand(node)) else folded.contiguous()
 
 
 def named_input(graph: fx.Graph, name: str) -> Node:

@@ -42,6 +42,11 @@ def operator_name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
+def short_name(node: Node) -> str:
+    """The operator's name without its namespace."""
+    return operator_name(node).rpartition(".")[2]
+
+
 def family(node: Node) -> Family | None:
     return family_of(operator_name(node))
 
@@ -122,8 +127,13 @@ def axes_of(given: int | Sequence[int] | None, count: int) -> list[int]:
 
 
 def is_elementwise(node: Node) -> bool:
+    """Whether it is pointwise, and rules may match it."""
+    return op(node) is not None and is_pointwise(node)
+
+
+def is_pointwise(node: Node) -> bool:
     """Whether each element of the result depends only on the same element of each operand."""
-    target = op(node)
+    target = node.target
     if not isinstance(target, OpOverload) or target.namespace != "aten" or not is_tensor(node):
         return False
     tagged = torch.Tag.pointwise in target.tags or family(node) is Family.POINTWISE

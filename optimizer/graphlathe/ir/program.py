@@ -1,5 +1,6 @@
 """Turns a functional `ExportedProgram` into an editable graph, and back, without tracing."""
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -34,8 +35,10 @@ from graphlathe.ir.sites import SITE_KEY, is_site
 from graphlathe.report import InterfaceChange
 from graphlathe.support import torch_private as private
 from graphlathe.support.strides import memory_order
+from graphlathe.support.torch_private import is_fake
 
 Keep = Callable[[Node], bool]
+_WORTH_SHARING = 4096
 _COND = torch.ops.higher_order.cond
 
 
@@ -77,6 +80,7 @@ class Program:
         """Make a program of `graph`, which comes from `lowered` and is used up."""
         graph = graph or self.lowered()
         _lift_from_bodies(graph)
+        _share_equal_constants(graph)
         weights = _constants(graph)
         # Torch wants stored tensors ahead of the user's inputs.
         given = sorted(graph.inputs, key=lambda node: SPEC[node].target is None)
@@ -187,6 +191,19 @@ def _symbols(node: Node) -> set[sympy.Symbol]:
 def _constants(graph: Graph) -> list[Node]:
     graph.prune(graph.fx.find_nodes(op="get_attr"))
     return [node for node in graph.fx.find_nodes(op="get_attr") if node in CONSTANT]
+
+
+def _share_equal_constants(graph: Graph) -> None:
+    """Layers that shared a weight have each been given a rewritten one."""
+    alike: dict[Any, list[torch.Tensor]] = defaultdict(list)
+    for node in _constants(graph):
+        held = CONSTANT[node]
+        if held.layout != torch.strided or held.nbytes < _WORTH_SHARING or is_fake(held):
+            continue
+        ends = held[(0,) * held.dim()].item(), held[(-1,) * held.dim()].item()
+        earlier = alike[held.shape, held.stride(), held.dtype, held.device, ends]
+        CONSTANT[node] = next((x for x in earlier[:8] if torch.equal(x, held)), held)
+        earlier += [held] * (CONSTANT[node] is held)
 
 
 def _lift_from_bodies(graph: Graph) -> None:

@@ -6,34 +6,55 @@ not rewrite them, and only the layout pass moves them.
 
 from torch.fx import Node
 
-from graphlathe.ir.nodes import dtype, is_tensor, operand, operator_name
+from graphlathe.ir.nodes import dtype, is_tensor, operand, operator_name, short_name
 
 # Where a saved program keeps the mark, among a node's custom metadata.
 SITE_KEY = "graphlathe_site"
 _STEPS = {
     *("topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "median", "mode"),
-    *("round", "floor", "ceil", "trunc", "sign", "frac", "floor_divide", "remainder", "fmod"),
+    *(
+        "round",
+        "floor",
+        "ceil",
+        "trunc",
+        "sign",
+        "sgn",
+        "signbit",
+        "frac",
+        "floor_divide",
+        "remainder",
+        "fmod",
+    ),
     *("gt", "ge", "lt", "le", "eq", "ne", "bucketize", "searchsorted", "histc", "heaviside"),
     *("nms", "max_pool2d_with_indices", "max_pool3d_with_indices", "threshold", "hardshrink"),
 }
 
 
 def is_site(node: Node) -> bool:
-    if node.op != "call_function":
+    if not _reads_floats(node):
         return False
-    if not any(is_tensor(x) and dtype(x).is_floating_point for x in node.all_input_nodes):
+    name = short_name(node).lstrip("_")
+    narrows = name == "to_copy" and dtype(node).itemsize < dtype(operand(node)).itemsize
+    return narrows or is_step(node) or name.startswith(("quantize", "fake_quant", "choose_qparams"))
+
+
+def is_step(node: Node) -> bool:
+    """A site that is not meant as an approximation."""
+    name = short_name(node)
+    if not _reads_floats(node):
         return False
-    name = operator_name(node).rpartition(".")[2]
     if name == "_to_copy":
-        narrower = dtype(node).itemsize < dtype(operand(node)).itemsize
-        return narrower or not dtype(node).is_floating_point
+        return not dtype(node).is_floating_point and not dtype(node).is_complex
     if name in ("max", "min"):
         return not is_tensor(node)
     if name == "div":
         return node.kwargs.get("rounding_mode") is not None
-    return name in _STEPS or name.lstrip("_").startswith(
-        ("quantize", "fake_quant", "choose_qparams")
-    )
+    return name in _STEPS
+
+
+def _reads_floats(node: Node) -> bool:
+    floats = (is_tensor(x) and dtype(x).is_floating_point for x in node.all_input_nodes)
+    return node.op == "call_function" and any(floats)
 
 
 def samples_at_coordinates(node: Node) -> bool:

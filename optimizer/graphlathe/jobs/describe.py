@@ -2,6 +2,8 @@
 
 import math
 import os
+import statistics
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +16,7 @@ from torch.fx import Node
 from graphlathe import __version__
 from graphlathe.checking.running import Stepper
 from graphlathe.ir.cost import total_flops
-from graphlathe.ir.functional import stored_tensors
+from graphlathe.ir.functional import stored_size
 from graphlathe.ir.graph import Graph
 from graphlathe.ir.marks import SPEC
 from graphlathe.ir.nodes import (
@@ -42,6 +44,9 @@ from graphlathe.report import (
 )
 from graphlathe.support.torch_private import executed_copies
 from graphlathe.timing.tuning import hardware
+
+# The least and the most calls behind each module's time.
+_MODULE_CALLS, _MODULE_SECONDS = (3, 9), 0.3
 
 
 def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> Report:
@@ -90,11 +95,10 @@ def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> 
 
 
 def _figures(program: ExportedProgram, graph: Graph, found: Census, copies: Traffic) -> Figures:
-    memory = [tensor.untyped_storage() for tensor in stored_tensors(program).values()]
     return Figures(
         nodes=sum(node.op == "call_function" for node in all_nodes(program.graph_module)),
         flops=total_flops(graph),
-        size_bytes=sum({storage.data_ptr(): storage.nbytes() for storage in memory}.values()),
+        size_bytes=stored_size(program),
         transposes=Traffic(
             count=len(found.transposes), bytes=sum(item.bytes for item in found.transposes)
         ),
@@ -117,12 +121,16 @@ def _trace(
         if to.sizes == source.sizes and _reorders(to.sizes, to.strides, source.strides):
             copies.count += 1
             copies.bytes += math.prod(to.sizes) * to.dtype.itemsize
-    # Beside operators that take a millisecond each, the profiler's own cost is lost.
-    if sum(stepper.seconds.values()) < 1e-3 * len(stepper.seconds):
+    runs: list[dict[Node, float]] = []
+    deadline = time.perf_counter() + _MODULE_SECONDS
+    while len(runs) < _MODULE_CALLS[0] or (
+        len(runs) < _MODULE_CALLS[1] and time.perf_counter() < deadline
+    ):
         stepper.results(leaves)
+        runs.append(dict(stepper.seconds))
     times: dict[str, float] = defaultdict(float)
-    for node, seconds in stepper.seconds.items():
-        times[module_path(node)] += 1e3 * seconds
+    for node in stepper.seconds:
+        times[module_path(node)] += 1e3 * statistics.median(run[node] for run in runs)
     return copies, times
 
 
@@ -173,12 +181,22 @@ def _notes(job: Optimization, delivery: Delivery) -> list[str]:
         notes.append(
             f"The tuning budget ran out; the cost model made {job.tuner.skipped} of the choices."
         )
+    if job.tuner.disturbed or (delivery.timing and delivery.timing.disturbed):
+        notes.append(
+            "Other work was using the cores. Choices that could not be timed follow the cost "
+            "model, and the figures are rough. Optimize again on a quiet machine."
+        )
     if job.target == "edge":
         notes.append("Latency is PyTorch's on this machine, which says little about the device.")
     elif delivery.timing and delivery.timing.verdict == "slower":
         notes.append(
             f"As requested, it takes {1 / delivery.timing.speedup:.2f}x the upload's time."
         )
+    elif delivery.timing and delivery.timing.verdict == "unclear":
+        notes.append("The timing cannot tell whether the result is faster than the upload.")
+    if grown := delivery.optimized.grown_by(job.upload):
+        causes = ", ".join(f"{rule} ({size / 2**20:.1f} MiB)" for rule, size in grown.items())
+        notes.append(f"The result stores more than the upload, for the sake of {causes}.")
     return notes
 
 

@@ -1,6 +1,5 @@
 """One optimization, from a program to a result with its report."""
 
-import logging
 import os
 import shutil
 import tempfile
@@ -9,7 +8,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +17,13 @@ from torch.export import ExportedProgram
 from graphlathe.archive.custom_ops import used_by
 from graphlathe.archive.reader import load_inputs, read
 from graphlathe.archive.writer import write
-from graphlathe.backends import loading
-from graphlathe.bundles.gpu import float32_math
+from graphlathe.backends.loading import load
 from graphlathe.catalog.runtimes import FASTEST, PLAIN, SPLIT
-from graphlathe.checking.inputs import Inputs, Sizes
-from graphlathe.checking.verify import BUDGETS, Checker
-from graphlathe.errors import InvalidOptions, InvalidProgram, Unsupported, VerificationFailed
-from graphlathe.ir.functional import correct_output_strides, functionalize, stored_tensors
+from graphlathe.checking.inputs import Inputs
+from graphlathe.checking.selection import add_cases
+from graphlathe.checking.verify import Checker
+from graphlathe.errors import InvalidOptions, InvalidProgram, Unsupported
+from graphlathe.ir.functional import correct_output_strides, functionalize, stored_size
 from graphlathe.ir.nodes import tensors_in
 from graphlathe.jobs import describe
 from graphlathe.jobs.fastest import deliver_fastest
@@ -33,16 +31,14 @@ from graphlathe.jobs.job import Optimization
 from graphlathe.jobs.plain import deliver_plain
 from graphlathe.jobs.race import deliver_winner
 from graphlathe.jobs.splitting.deliver import deliver_split
-from graphlathe.limits import Limits
+from graphlathe.limits import ROOMY, Limits
 from graphlathe.options import Options
 from graphlathe.report import Report
 from graphlathe.support.aliases import Call, Progress, StrPath
 from graphlathe.support.files import check_output, replacing
-from graphlathe.support.torch_private import pytree
+from graphlathe.support.float32 import float32_math
 from graphlathe.timing.tuning import Tuner
 
-log = logging.getLogger("graphlathe")
-_OTHER_SIZES = 3
 # Any other format is raced between its runtimes.
 _BUILDERS = {PLAIN: deliver_plain, SPLIT: deliver_split, FASTEST: deliver_fastest}
 
@@ -60,11 +56,11 @@ class Result:
         """A `pt2` result as an exported program."""
         if self.report.format != PLAIN:
             raise InvalidOptions(f"a {self.report.format} result is a bundle; use `module()`")
-        return read(self._built(), custom_ops=self._custom_ops).program
+        return read(self._built(), limits=ROOMY, custom_ops=self._custom_ops).program
 
     def module(self) -> Callable[..., Any]:
         """The result as a callable with the original's signature."""
-        return self.program.module() if self.report.format == PLAIN else loading.load(self._built())
+        return load(self._built(), custom_ops=self._custom_ops, limits=ROOMY)
 
     def save(self, path: StrPath) -> None:
         """Atomically write the result to `path`."""
@@ -106,7 +102,7 @@ def optimize(
             custom_ops = [*custom_ops, *used_by(program)]
         upload, exported_with = _load(program, parsed, folder, limits, custom_ops)
         progress("prepare", 0.1)
-        job = _prepare(upload, parsed, inputs, folder, progress)
+        job = _prepare(upload, parsed, inputs, folder, progress, limits)
         job.limits, job.custom_ops = limits, [*custom_ops]
         delivery = _BUILDERS.get(parsed.format, deliver_winner)(job)
         progress("report", 0.92)
@@ -131,7 +127,7 @@ def _settings(options: Options) -> Iterator[None]:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
             # Torch warns about its own internals here; nothing in them is for the user to act on.
             warnings.simplefilter("ignore")
-            with float32_math(tf32=False):
+            with float32_math(products=options.precision == "tf32", convolutions=True):
                 yield
     finally:
         torch.set_num_threads(threads)
@@ -171,26 +167,25 @@ def _prepare(
     inputs: Sequence[Call] | StrPath | None,
     folder: Path,
     progress: Progress,
+    limits: Limits | None,
 ) -> Optimization:
     functional = functionalize(upload)
     on_cuda = any(tensor.is_cuda for node in upload.graph.nodes for tensor in tensors_in(node))
     device = "cuda" if on_cuda else "cpu"
-    given = load_inputs(inputs) if isinstance(inputs, str | os.PathLike) else list(inputs or ())
+    given = (
+        load_inputs(inputs, limits) if isinstance(inputs, str | os.PathLike) else list(inputs or ())
+    )
     for call in given:
         if not (isinstance(call, tuple | list) and len(call) == 2 and isinstance(call[1], dict)):
             raise InvalidOptions("inputs must be a list of (args, kwargs) pairs")
-    given = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), given)
     maker = Inputs(functional, given[0] if given else upload.example_inputs)
     sizes = maker.sizes_for(options.shapes)
-    bound = BUDGETS.get(options.precision) if options.tolerance is None else options.tolerance
-    checker = Checker(upload, functional, bound)
-    _add_calls(checker, maker, sizes, given, blame_options=bool(given or options.shapes))
+    checker = Checker(upload, functional, options.tolerance)
+    add_cases(checker, maker, sizes, given, options)
     correct_output_strides(functional, checker.outputs())
-    tuner = Tuner(
-        device, options.tuning_seconds, sum(t.nbytes for t in stored_tensors(upload).values())
-    )
+    tuner = Tuner(device, options.tuning_seconds, stored_size(upload))
     target = options.target or ("cuda" if on_cuda else "cpu")
-    workload = checker.calls[0]
+    workload = checker.cases[0].call
     return Optimization(
         upload,
         functional,
@@ -204,39 +199,3 @@ def _prepare(
         folder,
         progress,
     )
-
-
-def _add_calls(
-    checker: Checker, maker: Inputs, sizes: Sizes, given: Sequence[Call], blame_options: bool
-) -> None:
-    """The workload first, then the user's inputs, other values, and other sizes."""
-    own = given[1:] if given and maker.sizes_of(given[0]) == sizes else given
-    for call in [maker.make(sizes, 0), *own]:
-        maker.leaves(call)
-        try:
-            checker.add(call)
-        except Exception as error:
-            if blame_options:
-                raise InvalidOptions(f"the program refuses these inputs: {error}") from error
-            raise InvalidProgram(
-                f"the program does not run on its sample inputs, or on made-up ones if it has "
-                f"none; supply inputs that it accepts. It says: {error}"
-            ) from error
-
-    def accepts(sizes: Sizes, variety: int) -> bool:
-        try:
-            checker.add(maker.make(sizes, variety))
-        except Exception as error:
-            log.debug("the upload refuses a made-up input: %s", error)
-            return False
-        return True
-
-    accepts(sizes, 1)
-    accepts(sizes, 2)
-    others = (other for other in maker.other_sizes(sizes) if accepts(other, 1) or accepts(other, 0))
-    list(islice(others, _OTHER_SIZES))
-    if not checker.proves_something():
-        raise VerificationFailed(
-            "an output of the upload is all NaN on every input tried, so no result can be "
-            "checked against it; supply inputs on which it gives numbers"
-        )

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from graphlathe.archive.writer import write
+from graphlathe.backends.conforming import conform
 from graphlathe.backends.eager.load import MODEL
 from graphlathe.backends.protocol import backend_of
 from graphlathe.bundles.calling import Restored
@@ -31,12 +31,13 @@ FOLDER = "race"
 
 @dataclass
 class Recipe:
-    """One graph to convert for runtimes of one format. Without `optimized` it is the upload."""
+    """One graph to convert for a runtime. Without `optimized` it is the upload."""
 
-    runtimes: Sequence[Runtime]
+    runtime: Runtime
     optimized: Optimized | None
     label: str = ""
     settings: Details = field(default_factory=dict)
+    exact_at_infinity: bool = True
 
     @property
     def graph(self) -> Literal["uploaded", "optimized"]:
@@ -60,20 +61,24 @@ class Entry:
     finished: Delivery | None = None
     # Gives a compiled candidate in its initial state.
     fresh: Factory | None = None
+    # The same, loaded again from its files.
+    reload: Factory | None = None
     # It was built, and failed the check.
     mismatch: bool = False
+
+    @property
+    def optimized(self) -> Optimized | None:
+        made = self.finished or self.recipe
+        return made.optimized if made else None
 
 
 def build(job: Optimization, recipes: Sequence[Recipe], plain: Sequence[Entry] = ()) -> list[Entry]:
     """An entry for each way to run each recipe. The `plain` entries get their memory measured."""
     entries, orders, pending = [], [], []
     for recipe in recipes:
-        runs = [(row, run) for row in recipe.runtimes for run in _ways_to_run(job, recipe, row)]
-        words = [*(row.name for row in recipe.runtimes), *recipe.label.replace(",", "").split()]
-        folder = job.folder / FOLDER / "-".join([recipe.graph, *words])
-        own = [
-            Entry(_candidate(recipe, run), None, recipe.changes, recipe, folder) for _, run in runs
-        ]
+        runs, words = _ways_to_run(job, recipe), recipe.label.replace(",", "").split()
+        folder = job.folder / FOLDER / "-".join([recipe.graph, recipe.runtime.name, *words])
+        own = [Entry(_candidate(recipe, run), None, recipe.changes, recipe, folder) for run in runs]
         entries += own
         try:
             order, flat = _conversion(job, recipe, folder, runs)
@@ -92,12 +97,12 @@ def build(job: Optimization, recipes: Sequence[Recipe], plain: Sequence[Entry] =
     for entry, (outcome,) in zip(plain, outcomes[len(orders) :], strict=True):
         entry.candidate.peak_memory_bytes = outcome.peak_memory_bytes
     for (own, runs, flat), found in zip(pending, outcomes, strict=False):
-        for entry, (runtime, details), outcome in zip(own, runs, found, strict=True):
+        for entry, details, outcome in zip(own, runs, found, strict=True):
             candidate = entry.candidate
             candidate.build_seconds, candidate.failure = outcome.seconds, outcome.failure
             candidate.peak_memory_bytes = outcome.peak_memory_bytes
             if not outcome.failure:
-                _admit(job, entry, runtime, details, flat)
+                _admit(job, entry, details, flat)
     for entry in entries:
         if entry.candidate.failure:
             entry.candidate.failure = entry.candidate.failure.replace(f"{job.folder}/", "")
@@ -110,11 +115,11 @@ def describe(candidate: Candidate) -> str:
     return f"{candidate.runtime} on the {candidate.graph} graph{settings}"
 
 
-def _ways_to_run(job: Optimization, recipe: Recipe, runtime: Runtime) -> list[dict[str, Any]]:
-    backend, asked = backend_of(runtime), job.options.precision
-    lowered = recipe.optimized and not backend.traits(job.target).lowers_precision
-    precision = asked if lowered or asked == "tf32" else "original"
-    common = {"device": job.device, "precision": precision, "runtime": runtime.name}
+def _ways_to_run(job: Optimization, recipe: Recipe) -> list[dict[str, Any]]:
+    backend, asked = backend_of(recipe.runtime), job.options.precision
+    precision = recipe.optimized.precision if recipe.optimized else "original"
+    precision = asked if asked == "tf32" else precision
+    common = {"device": job.device, "precision": precision, "runtime": recipe.runtime.name}
     return [{**common, **way} for way in backend.ways_to_run(job.device, asked)]
 
 
@@ -126,9 +131,11 @@ def _candidate(recipe: Recipe, details: Details) -> Candidate:
 
 
 def _conversion(
-    job: Optimization, recipe: Recipe, folder: Path, runs: list[tuple[Runtime, dict[str, Any]]]
+    job: Optimization, recipe: Recipe, folder: Path, runs: list[dict[str, Any]]
 ) -> tuple[workshop.Conversion, Flat]:
     flat = flatten(recipe.optimized.program if recipe.optimized else job.functional, job.upload)
+    if table := backend_of(recipe.runtime).operators():
+        recipe.exact_at_infinity = conform(flat, table)
     inputs = flat.inputs(job.leaves(recipe.changes))
     # Compilers tune for the sizes of the sample.
     flat.program.example_inputs = (tuple(inputs), {})
@@ -138,12 +145,12 @@ def _conversion(
     flat.save_state(folder)
     program = folder.with_name(f"{folder.name}.pt2")
     order = workshop.Conversion(
-        backend=recipe.runtimes[0].backend,
+        backend=recipe.runtime.backend,
         program=program,
         inputs=folder.with_name(f"{folder.name}.inputs"),
         folder=folder,
-        settings={**recipe.settings, "precision": runs[0][1]["precision"]},
-        runs=[(runtime.backend, details) for runtime, details in runs],
+        settings={**recipe.settings, "precision": runs[0]["precision"]},
+        runs=runs,
     )
     write(flat.program, program)
     torch.save(inputs, order.inputs)
@@ -158,25 +165,30 @@ def _probe(job: Optimization, entry: Entry) -> workshop.Conversion:
         (folder / MODEL).symlink_to(entry.finished.optimized.path)
     else:
         write(job.upload, folder / MODEL)
-    runs = [(TORCH.backend, {"device": job.device})]
+    runs = [{"device": job.device}]
     return workshop.Conversion(
         backend=TORCH.backend, program=None, inputs=folder / "inputs", folder=folder, runs=runs
     )
 
 
-def _admit(job: Optimization, entry: Entry, runtime: Runtime, details: Details, flat: Flat) -> None:
+def _admit(job: Optimization, entry: Entry, details: Details, flat: Flat) -> None:
     """Load what has survived its first run elsewhere, and check it."""
-    assert entry.folder is not None
+    assert entry.recipe and entry.folder
+    runtime, folder = entry.recipe.runtime, entry.folder
     backend = backend_of(runtime)
+
+    def reload() -> Restored:
+        return Restored(backend.start(folder, details), flat.signature, flat.state)
+
     try:
-        fresh = partial(Restored, backend.start(entry.folder, details), flat.signature, flat.state)
-        verification = job.checker.check(fresh, entry.changes)
+        fresh = reload().anew
+        verification = job.checker.check(fresh, entry.changes, precision=details["precision"])
     except Exception as error:  # Runtimes raise their own kinds.
         entry.candidate.failure = root_cause(error)
         entry.mismatch = isinstance(error, VerificationFailed)
         return
     entry.candidate.max_error = verification.max_error
-    entry.run, entry.fresh = fresh(), fresh
+    entry.run, entry.fresh, entry.reload = fresh(), fresh, reload
     entry.manifest = Manifest(
         format=runtime.format,
         needs=backend.needs(details, torch.device(job.device)),

@@ -10,10 +10,12 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from graphlathe.catalog.rules import RuleName
+from graphlathe.catalog.runtimes import Runtime, entrants
 from graphlathe.checking.inputs import Sizes
 from graphlathe.checking.running import own_copy
 from graphlathe.checking.verify import Checker
 from graphlathe.ir.calls import convert_inputs, flatten_call
+from graphlathe.ir.functional import stored_size
 from graphlathe.ir.graph import Graph
 from graphlathe.limits import Limits
 from graphlathe.options import Options, Target
@@ -26,9 +28,11 @@ from graphlathe.report import (
     Verification,
 )
 from graphlathe.support.aliases import Call, Progress
-from graphlathe.timing.measure import interleave, paired
+from graphlathe.timing.measure import Rewound, interleave, is_unclear, paired
 from graphlathe.timing.tuning import Tuner
 from graphlathe.timing.turns import take_turns
+
+_NOTICEABLE = 2**16
 
 
 @dataclass
@@ -54,6 +58,11 @@ class Optimization:
         """The job with no progress reports, which would start over for each further graph."""
         return replace(self, progress=lambda stage, fraction: None)
 
+    def entrants(self) -> list[Runtime]:
+        named = self.options.runtimes
+        rows = entrants(self.options.format, self.device)
+        return [row for row in rows if not named or row.name in named]
+
     def leaves(self, changes: Sequence[InterfaceChange] = ()) -> list[Any]:
         """A copy of the workload, flattened."""
         call = convert_inputs(self.upload, changes, own_copy(self.workload))
@@ -62,9 +71,14 @@ class Optimization:
     def bind(
         self, run: Callable[..., Any], changes: Sequence[InterfaceChange] = ()
     ) -> Callable[[], Any]:
-        """`run` on its own copy of the workload."""
+        """`run` on its own copy of the workload, timed from the same state each time."""
         args, kwargs = convert_inputs(self.upload, changes, own_copy(self.workload))
-        return partial(run, *args, **kwargs)
+        changing = [*self.checker.state_of(run), *self.checker.written_inputs((args, kwargs))]
+        if not changing:
+            return partial(run, *args, **kwargs)
+        call, first = Rewound(run, *args, **kwargs), [tensor.clone() for tensor in changing]
+        call.rewind = lambda: [x.copy_(saved) for x, saved in zip(changing, first, strict=True)]
+        return call
 
     def time(
         self,
@@ -75,10 +89,11 @@ class Optimization:
         """`run`, which may have a pool of its `own_threads`, against the upload."""
         calls = [self.bind(self.checker.upload_module()), self.bind(run, changes)]
         if own_threads:
-            return paired(*take_turns(calls, self.device, 1.5))
+            return paired(*take_turns(calls, self.device, 1.5, is_open=is_unclear))
         # The check has warmed both up. An edge result's time here decides nothing.
-        seconds, least, warmup = (0.2, 3, 0) if self.target == "edge" else (1.5, 7, 1)
-        return paired(*interleave(calls, self.device, seconds, (least, 200), warmup))
+        if self.target == "edge":
+            return paired(*interleave(calls, self.device, 0.2, (3, 200), 0))
+        return paired(*interleave(calls, self.device, warmup=1, is_open=is_unclear))
 
 
 @dataclass
@@ -95,7 +110,20 @@ class Optimized:
     verification: Verification
     interface: list[InterfaceChange] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The bytes of weights that each rule added.
+    growth: Counter[RuleName] = field(default_factory=Counter)
+    # The precision that it computes in.
+    precision: str = "original"
     guesses: Counter[tuple[RuleName, bool]] = field(default_factory=Counter)
+
+    def grown_by(self, upload: ExportedProgram) -> dict[RuleName, int]:
+        """If it stores over a tenth more than the upload, the rules that added most of that."""
+        before = stored_size(upload)
+        excess, causes = stored_size(self.program) - before, {}
+        for rule, size in self.growth.most_common():
+            if excess > max(before / 10, _NOTICEABLE) and size > 0:
+                causes[rule], excess = size, excess - size
+        return causes
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import logging
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -16,11 +15,11 @@ from graphlathe.archive.reader import read
 from graphlathe.archive.writer import write
 from graphlathe.backends.edge.build import for_converters
 from graphlathe.backends.protocol import backend_of
-from graphlathe.catalog.rules import RuleName
 from graphlathe.catalog.runtimes import SPLIT, TORCH, Runtime
 from graphlathe.checking.running import fresh_module
 from graphlathe.errors import GraphlatheError, InvalidOptions, VerificationFailed
 from graphlathe.ir.graph import Graph
+from graphlathe.ir.nodes import strip_source
 from graphlathe.ir.program import Keep, Program
 from graphlathe.jobs.job import Optimization, Optimized
 from graphlathe.options import Options
@@ -54,22 +53,23 @@ def optimize_graph(
     """
     options = options or job.options
     traits = backend_of(runtime).traits(job.target)
-    traits = replace(traits, shared=options.format == SPLIT, on_gpu=job.target == "cuda")
+    traits = replace(traits, on_gpu=job.target == "cuda")
+    if options.format == SPLIT:  # Partitions run as they are saved.
+        traits = replace(traits, shared=True, lowers_precision=False)
     traits = for_converters(traits) if job.target == "edge" else traits
     left_out: dict[str, str] = {}
-    guesses: Counter[tuple[RuleName, bool]] = Counter()
 
-    def build(stepwise: bool) -> tuple[Program, list[PassReport]]:
-        guesses.clear()
-        context = Context(options, traits, finish=finish_region, guesses=guesses)
+    def build(stepwise: bool) -> tuple[Program, Context, list[PassReport]]:
+        context = Context(options, traits, finish=finish_region)
         # Each collection would walk every node, which makes large graphs quadratic.
         with collector_paused():
-            return _run_passes(job, context, keep, left_out, stepwise, timed)
+            program, reports = _run_passes(job, context, keep, left_out, stepwise, timed)
+        return program, context, reports
 
     while True:
         try:
             try:
-                return replace(_prove(job, *build(stepwise=False)), guesses=guesses)
+                return _prove(job, *build(stepwise=False))
             except VerificationFailed as failure:
                 log.warning("the check failed (%s); looking for the pass at fault", failure)
                 build(stepwise=True)
@@ -83,8 +83,10 @@ def unchanged(job: Optimization, why: str) -> Optimized:
     """The upload itself as the result."""
     graph = Program.open(job.functional, job.sizes).graph
     path = _new_path(job)
+    if job.options.strip_source:
+        strip_source(job.upload.graph_module)
     write(job.upload, path)
-    result = _reload(job, path, graph, [], [])
+    result = _reload(job, path, graph, [], [], "original")
     result.notes.append(f"The upload is returned unchanged, because {why}.")
     return result
 
@@ -99,9 +101,11 @@ def _run_passes(
 ) -> tuple[Program, list[PassReport]]:
     program = Program.open(job.functional, job.sizes, keep)
     context.interface = program.interface
-    context.check = lambda graph: _check_in_memory(job, replace(program, graph=graph))
+    context.check = lambda graph: _check_in_memory(
+        job, replace(program, graph=graph), context.options.precision
+    )
     if stepwise:
-        _check_in_memory(job, program)
+        _check_in_memory(job, program, context.precision)
     reports, steps = [], pipeline(context.traits)
     for index, step in enumerate(steps):
         if not context.allows(step.name) or not step.applies(context):
@@ -122,7 +126,7 @@ def _run_passes(
                 step.run(graph, context)
                 graph.fx.lint()
             if stepwise:
-                _check_in_memory(job, program)
+                _check_in_memory(job, program, context.precision)
         except (InvalidOptions, MemoryError):
             raise
         except Exception as error:
@@ -134,25 +138,28 @@ def _run_passes(
     return program, reports
 
 
-def _check_in_memory(job: Optimization, program: Program) -> Verification:
-    exported = _export(program, program.lowered(), strip_source=False)
-    return job.checker.check(_factory(job, exported), program.interface, exported)
+def _check_in_memory(job: Optimization, program: Program, precision: str) -> Verification:
+    exported = _export(program, program.lowered(), stripped=False)
+    return job.checker.check(_factory(job, exported), program.interface, exported, precision)
 
 
-def _prove(job: Optimization, program: Program, passes: list[PassReport]) -> Optimized:
+def _prove(
+    job: Optimization, program: Program, context: Context, passes: list[PassReport]
+) -> Optimized:
     job.progress("verify", 0.65)
     graph, path = program.lowered(), _new_path(job)
     _export(program, graph.copy(), job.options.strip_source, path)
     for part in (*graph.with_bodies(), *program.graph.with_bodies()):
         part.forget_weights()
-    return _reload(job, path, graph, passes, program.interface)
+    done = _reload(job, path, graph, passes, program.interface, context.precision)
+    return replace(done, guesses=context.guesses, growth=context.growth)
 
 
 def _export(
-    program: Program, graph: Graph, strip_source: bool, path: Path | None = None
+    program: Program, graph: Graph, stripped: bool, path: Path | None = None
 ) -> ExportedProgram:
     try:
-        exported = program.export(graph, strip_source)
+        exported = program.export(graph, stripped)
         if path:
             write(exported, path)
     except (OSError, MemoryError):
@@ -169,14 +176,17 @@ def _reload(
     graph: Graph,
     passes: list[PassReport],
     changes: list[InterfaceChange],
+    precision: str,
 ) -> Optimized:
     try:
         loaded = read(path, limits=job.limits, custom_ops=job.custom_ops).program
     except GraphlatheError as error:
         raise VerificationFailed(f"the saved result does not load: {error}") from error
     factory = _factory(job, loaded)
-    verification = job.checker.check(factory, changes, loaded)
-    return Optimized(loaded, path, factory, graph, passes, verification, changes)
+    verification = job.checker.check(factory, changes, loaded, precision)
+    return Optimized(
+        loaded, path, factory, graph, passes, verification, changes, precision=precision
+    )
 
 
 def _factory(job: Optimization, program: ExportedProgram) -> Callable[[], Callable[..., Any]]:

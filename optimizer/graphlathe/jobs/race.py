@@ -6,12 +6,11 @@ other settings and other forms of our graph, for the runtimes that are still in 
 
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 
-from graphlathe.catalog.runtimes import TORCH, Runtime, entrants
+from graphlathe.catalog.runtimes import TORCH
 from graphlathe.errors import Unsupported, VerificationFailed
 from graphlathe.jobs import entries
 from graphlathe.jobs.entries import Entry, Recipe, describe
@@ -41,19 +40,17 @@ def first_heat(job: Optimization, plain: Sequence[Entry] = ()) -> list[Entry]:
     """`plain` entries are finished .pt2 results. The upload in PyTorch always comes first."""
     upload = Candidate(runtime=TORCH.name, graph="uploaded", max_error=0, build_seconds=0)
     field, recipes = [Entry(upload, job.checker.upload_module()), *plain], []
-    able: dict[str, list[Runtime]] = defaultdict(list)
-    for runtime in entrants(job.options.format, job.device):
+    for runtime in job.entrants():
         if runtime is TORCH:
             continue
         try:
             runtime.require(job.device)
-            able[runtime.format].append(runtime)
-            recipes.append(Recipe([runtime], optimize_graph(job.quiet(), runtime)))
+            recipes.append(Recipe(runtime, None))
+            recipes.append(Recipe(runtime, optimize_graph(job.quiet(), runtime)))
         except (Unsupported, VerificationFailed) as error:
             field.append(
                 Entry(Candidate(runtime=runtime.name, graph="optimized", failure=str(error)))
             )
-    recipes += [Recipe(runtimes, None) for runtimes in able.values()]
     job.progress("compile", 0.5)
     return field + entries.build(job, recipes, [entry for entry in field if entry.run])
 
@@ -89,7 +86,8 @@ def finish(job: Optimization, field: Sequence[Entry]) -> Delivery:
     winner.candidate.delivered = True
     log.info("the fastest is %s", describe(winner.candidate))
     for entry in field:
-        entry.run, entry.fresh = None, entry.fresh if entry is winner else None
+        entry.run = entry.reload = None
+        entry.fresh = entry.fresh if entry is winner else None
     delivery = winner.finished or _bundle(job, winner)
     return replace(delivery, candidates=[entry.candidate for entry in field])
 
@@ -99,8 +97,15 @@ def _break_ties(job: Optimization, rivals: list[Entry]) -> Entry:
     while True:
         rivals = [rivals[index] for index in standings.contenders(_samples(rivals))]
         if len(rivals) == 1 or time.perf_counter() > deadline:
-            return rivals[0]
+            break
+        # Where its memory falls changes a runtime's speed, and users will load it anew.
+        for entry in rivals:
+            entry.run = entry.reload() if entry.reload else entry.run
         _time(job, rivals, _SECONDS / 3, least=4, extend=True)
+    # A result that has grown must be clearly faster for it.
+    return min(
+        rivals, key=lambda entry: bool(entry.optimized and entry.optimized.grown_by(job.upload))
+    )
 
 
 def _affordable(job: Optimization, leaders: list[Entry], budget: float) -> Iterator[Recipe]:
@@ -131,7 +136,14 @@ def _samples(field: Sequence[Entry]) -> list[list[float]]:
 def _bundle(job: Optimization, winner: Entry) -> Delivery:
     assert winner.recipe and winner.folder and winner.manifest
     optimized = winner.recipe.optimized or replace(unchanged(job, "it ran fastest"), notes=[])
-    delivery = seal(job, optimized, winner.folder, winner.manifest, winner.fresh)
+    delivery = seal(
+        job,
+        optimized,
+        winner.folder,
+        winner.manifest,
+        winner.fresh,
+        winner.recipe.exact_at_infinity,
+    )
     delivery.notes.append(f"The fastest candidate was {describe(winner.candidate)}.")
     if (asked := job.options.precision) not in ("original", winner.manifest.details["precision"]):
         delivery.notes.append(f"No {asked} candidate was both faster and within the budget.")

@@ -1,10 +1,10 @@
 """Finishes a bundle, then checks and times it as a user would load it."""
 
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from graphlathe.backends.loading import load
+from graphlathe.bundles.calling import Restored
 from graphlathe.bundles.manifest import Manifest, write_manifest
 from graphlathe.bundles.refusals import with_refusals
 from graphlathe.checking.compare import OutOfBounds
@@ -15,32 +15,41 @@ from graphlathe.report import Verification
 
 
 def seal(
-    job: Optimization, optimized: Optimized, folder: Path, manifest: Manifest, fresh: Factory | None
+    job: Optimization,
+    optimized: Optimized,
+    folder: Path,
+    manifest: Manifest,
+    fresh: Factory | None,
+    exact_at_infinity: bool = True,
 ) -> Delivery:
-    """`fresh` gives the bundle in its initial state, unless PyTorch runs all of it."""
-    changes = optimized.interface
+    """`fresh` gives the bundle in its initial state, unless PyTorch runs all of it.
+
+    It is `exact_at_infinity` unless an operator in it is known to mistreat NaN or infinities.
+    """
+    changes, precision = optimized.interface, manifest.details.get("precision", optimized.precision)
     if fresh:
-        manifest.signature = with_refusals(job.checker, manifest.signature, fresh, changes)
+        tries = partial(job.checker.agrees_on, factory=fresh, changes=changes, precision=precision)
+        agrees = tries if exact_at_infinity else lambda number, index: False
+        manifest.signature = with_refusals(job.checker, manifest.signature, agrees)
     write_manifest(folder, manifest)
     loaded = load(folder)
-    verification = _check(job, optimized, loaded, folder)
-    timing = job.time(loaded, changes, own_threads=fresh is not None)
+    assert isinstance(loaded, Restored)
+    verification = _check(job, optimized, loaded.anew, precision)
+    timing = job.time(loaded.anew(), changes, own_threads=fresh is not None)
     return Delivery(
         manifest.format, folder, optimized, timing, verification, manifest.needs.lines()
     )
 
 
-def _check(
-    job: Optimization, optimized: Optimized, loaded: Callable[..., Any], folder: Path
-) -> Verification:
+def _check(job: Optimization, optimized: Optimized, fresh: Factory, precision: str) -> Verification:
     try:
-        return job.checker.check(lambda: loaded, optimized.interface)
+        return job.checker.check(fresh, optimized.interface, precision=precision)
     except OutOfBounds:
         if optimized.verification.method != "regions":
             raise
     # Our graph matches the upload only region by region, so the split has to match our graph.
-    checker = Checker(optimized.program, optimized.program, job.checker.bound)
-    for call in job.checker.calls:
-        checker.add(convert_inputs(job.upload, optimized.interface, call))
-    checker.check(lambda: load(folder))
+    checker = Checker(optimized.program, optimized.program, job.checker.tolerance)
+    for case in job.checker.cases:
+        checker.add(convert_inputs(job.upload, optimized.interface, case.call), case.awkward)
+    checker.check(fresh, precision=precision)
     return optimized.verification

@@ -16,7 +16,7 @@ from graphlathe.jobs.optimized import optimize_graph
 
 def variants(job: Optimization, first: Recipe) -> Iterator[Recipe]:
     assert first.optimized
-    (runtime,) = first.runtimes
+    runtime = first.runtime
     alone = job.options.format == runtime.format
     own = list(backend_of(runtime).variants(first.optimized.graph, job.device, alone))
     yield from (replace(first, label=v.label, settings=v.settings) for v in own if v.promising)
@@ -32,10 +32,10 @@ def _other_graphs(job: Optimization, first: Recipe) -> Iterator[Recipe]:
         switch = "disable" if taken else "enable"
         changed = options.model_copy(update={switch: [*getattr(options, switch), str(rule)]})
         try:
-            optimized = optimize_graph(job, first.runtimes[0], options=changed)
+            optimized = optimize_graph(job, first.runtime, options=changed)
         except VerificationFailed:
             continue
         if (code := str(optimized.program.graph)) not in seen:
             seen.add(code)
             word = "without" if taken else "with"
-            yield Recipe(first.runtimes, optimized, f"{word} {rule}")
+            yield Recipe(first.runtime, optimized, f"{word} {rule}")

@@ -11,13 +11,13 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import BaseModel
 
+from graphlathe.archive.custom_ops import import_modules
 from graphlathe.archive.reader import read
 from graphlathe.backends.protocol import backend_of
 from graphlathe.limits import ROOMY
@@ -48,8 +48,7 @@ class Conversion(BaseModel):
     inputs: Path
     folder: Path
     settings: dict[str, Any] = {}
-    # Each back end with its details.
-    runs: list[tuple[str, dict[str, Any]]]
+    runs: list[dict[str, Any]]
 
 
 class _Step(BaseModel):
@@ -140,11 +139,10 @@ def _convert(step: _Step) -> Outcome:
     return Outcome(seconds=time.perf_counter() - began)
 
 
-def _run(step: _Step, backend: str, details: dict[str, Any]) -> Outcome:
+def _run(step: _Step, details: dict[str, Any]) -> Outcome:
     inputs = torch.load(step.conversion.inputs, weights_only=True)
-    for module in filter(lambda name: "::" not in name, step.custom_ops):
-        import_module(module)
-    start = backend_of(backend).start
+    import_modules(step.custom_ops)
+    start = backend_of(step.conversion.backend).start
     before, began = resident_memory("VmRSS"), time.perf_counter()
     call = start(step.conversion.folder, {**details, "custom_ops": step.custom_ops})
     with torch.no_grad():
@@ -164,7 +162,7 @@ def _take(line: bytes) -> None:
     torch.set_num_threads(step.threads)
     try:
         runs = step.conversion.runs
-        outcome = _convert(step) if step.run is None else _run(step, *runs[step.run])
+        outcome = _convert(step) if step.run is None else _run(step, runs[step.run])
     except Exception as error:  # Compilers raise every kind.
         logging.exception("the step failed")
         outcome = Outcome(failure=root_cause(error))

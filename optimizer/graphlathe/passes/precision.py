@@ -42,7 +42,8 @@ def lower_precision(graph: Graph, context: Context) -> None:
     precision = context.options.precision
     if precision == "tf32" and not context.traits.on_gpu:
         raise InvalidOptions("precision 'tf32' needs target 'cuda'; on a CPU, use 'bf16'")
-    # TF32 is a setting of the runtime.
+    if precision == "tf32":  # That is a setting of the runtime.
+        context.precision = precision
     if precision == "tf32" or context.traits.lowers_precision or not context.allows(RULE):
         return
     layers = [node for node in graph.nodes if op(node) in _LAYERS and _can_lower(node)]
@@ -54,6 +55,7 @@ def lower_precision(graph: Graph, context: Context) -> None:
         else:
             context.refuse(RULE, layer, f"{precision} here would break the error budget")
     _lower(graph, chosen, _DTYPES[precision])
+    context.precision = precision if chosen else context.precision
 
 
 def _within_budget(graph: Graph, layers: list[Node], low: torch.dtype, check: Check) -> set[Node]:

@@ -8,7 +8,8 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from graphlathe.catalog.rules import Simplify
-from graphlathe.ir.graph import MOST_GROWTH, Decline, Graph, is_erased
+from graphlathe.ir.delicacy import magnifier_of
+from graphlathe.ir.graph import MOST_GROWTH, Decline, Graph, compact, is_erased
 from graphlathe.ir.nodes import (
     arguments,
     aten,
@@ -99,8 +100,10 @@ def _fold_constants(graph: Graph, context: Context) -> None:
             {node: folded} if is_tensor(node) else {i: folded[operand(i, 1)] for i in node.users}
         )
         context.record(Simplify.CONSTANT_FOLDING, node)
+        held = graph.weight_bytes
         with graph.before(node):
-            graph.replace({old: graph.constant(new.contiguous()) for old, new in items.items()})
+            graph.replace({old: graph.constant(compact(new, node)) for old, new in items.items()})
+        context.growth[Simplify.CONSTANT_FOLDING] += graph.weight_bytes - held
 
 
 def _foldable(node: Node, widen: bool) -> bool:
@@ -151,6 +154,13 @@ def neutral_operand(graph: Graph, node: Node, context: Context) -> Node | None:
     """x + 0, x - 0, x * 1 and x / 1, where they change neither shape nor type."""
     neutral = int(op(node) in (aten.mul.Tensor, aten.div.Tensor))
     left, right = node.args[:2]
+    # -0.0 + 0 is 0.0, and a pole tells the two apart.
+    if (
+        op(node) is aten.add.Tensor
+        and (_is_all(left, 0) or _is_all(right, 0))
+        and magnifier_of(node)
+    ):
+        raise Decline("the sign of a zero matters just ahead")
     if _is_all(right, neutral):
         return _unchanged(node, left)
     commutes = op(node) in (aten.add.Tensor, aten.mul.Tensor) and not node.kwargs

@@ -72,6 +72,10 @@ class Context:
     interface: list[InterfaceChange] = field(default_factory=list)
     # How often each rule was taken, or left, on the cost model's word alone.
     guesses: Counter[tuple[RuleName, bool]] = field(default_factory=Counter)
+    # The bytes of weights that each rule has added.
+    growth: Counter[RuleName] = field(default_factory=Counter)
+    # What the graph computes in, which sets its error budget.
+    precision: str = "original"
     refused: set[tuple[RuleName, Node]] = field(default_factory=set)
 
     def allows(self, name: RuleName | str) -> bool:

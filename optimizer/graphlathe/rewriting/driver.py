@@ -14,9 +14,10 @@ from typing import Any
 from torch.fx import Node
 
 from graphlathe.catalog.rules import Layout, RuleName
+from graphlathe.ir.delicacy import magnifier_of
 from graphlathe.ir.graph import Decline, Graph, is_erased
 from graphlathe.ir.marks import CHANNELS_LAST, ORDER, OUTSIDE, SITE
-from graphlathe.ir.nodes import is_spatial, is_tensor, op, rank
+from graphlathe.ir.nodes import is_spatial, is_tensor, op, operator_name, rank
 from graphlathe.ir.pins import pin_outputs
 from graphlathe.rewriting.context import Context
 from graphlathe.support.strides import channels_last
@@ -47,14 +48,18 @@ class Rule:
     name: RuleName
     roots: tuple[Any, ...]
     rewrite: Rewrite
+    # Its result rounds otherwise, even where the original's arithmetic was exact.
+    regroups: bool
 
 
 class Rules(list[Rule]):
     """The rules of one module, in the order in which they are tried."""
 
-    def add(self, name: RuleName, *roots: Any) -> Callable[[Rewrite], Rewrite]:
+    def add(
+        self, name: RuleName, *roots: Any, regroups: bool = False
+    ) -> Callable[[Rewrite], Rewrite]:
         def register(rewrite: Rewrite) -> Rewrite:
-            self.append(Rule(name, roots, rewrite))
+            self.append(Rule(name, roots, rewrite, regroups))
             return rewrite
 
         return register
@@ -86,10 +91,12 @@ def apply_rules(graph: Graph, context: Context, rules: Iterable[Rule]) -> None:
 
 
 def _attempt(graph: Graph, node: Node, rule: Rule, context: Context) -> bool:
-    graph.created, detail = [], ""
+    graph.created, detail, held = [], "", graph.weight_bytes
     try:
         with graph.before(node):
             found = rule.rewrite(graph, node, context)
+            if found is not None and rule.regroups:
+                _refuse_if_delicate(node, found)
             if isinstance(found, Trial):
                 detail = _decide(graph, node, rule, found, context)
                 found = found.versions[detail]()
@@ -101,7 +108,15 @@ def _attempt(graph: Graph, node: Node, rule: Rule, context: Context) -> bool:
         context.record(rule.name, node, detail)
         graph.replace(found if isinstance(found, dict) else {node: found})
     graph.prune(graph.created)
+    if fired:
+        context.growth[rule.name] += graph.weight_bytes - held
     return fired
+
+
+def _refuse_if_delicate(root: Node, found: Replacement | Trial) -> None:
+    for old in found if isinstance(found, dict) else [root]:
+        if magnifier := magnifier_of(old):
+            raise Decline(f"{operator_name(magnifier)} just ahead would magnify other rounding")
 
 
 def _decide(graph: Graph, node: Node, rule: Rule, trial: Trial, context: Context) -> str:
@@ -146,7 +161,7 @@ def _decide(graph: Graph, node: Node, rule: Rule, trial: Trial, context: Context
         raise Decline("timing shows no gain")
     if chosen := chosen or trial.expected or (forced and next(iter(trial.versions))) or None:
         return chosen
-    raise Decline("no gain is expected, and it was not timed")
+    raise Decline("no gain is expected, and no timing shows one")
 
 
 def _is_channels_last(node: Node) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.graph import Decline, Graph, is_tied
 from graphlathe.ir.nodes import arguments, aten, constant, dtype, op, rank, sole_reader
 
 LAYERS = (aten.convolution.default, aten.linear.default)
@@ -41,6 +41,8 @@ class Layer:
     groups: int = 1
     transposed: bool = False
     output_padding: tuple[int, ...] = ()
+    # The weight as it is stored, if it is also a lookup table.
+    tied: torch.Tensor | None = None
 
     @property
     def kernel(self) -> tuple[int, ...]:
@@ -92,7 +94,10 @@ class Layer:
         if shift is not None:
             if self.transposed or any(self.padding):
                 raise Decline("the shift would also reach the zero padding")
-            bias = self.offset + self._scaled(shift, first=False).flatten(1).sum(1)
+            terms = self._scaled(shift, first=False).flatten(1)
+            if cancels(terms.norm(dim=1), self.x):
+                raise Decline("the shift is so large that it would cancel digits in the sums")
+            bias = self.offset + terms.sum(1)
         if scale is not None:
             weight = self._scaled(scale, first=self.transposed)
         return replace(self, weight=weight, bias=bias)
@@ -103,6 +108,12 @@ class Layer:
         return replace(self, weight=self.weight[index], bias=bias)
 
     def emit(self, graph: Graph) -> Node:
+        if (
+            self.tied is not None
+            and self.weight is not self.tied
+            and 10 * self.weight.numel() > self.tied.numel()
+        ):
+            raise Decline("its weight is tied to a lookup table, and would be stored twice")
         weight = stored(graph, self.weight, self.x, "weight")
         bias = None if self.bias is None else stored(graph, self.bias, self.x, "bias")
         if not self.kernel:
@@ -127,6 +138,11 @@ class Layer:
         return (grouped * factors.reshape(*sizes, *[1] * len(self.kernel))).flatten(0, 1)
 
 
+def cancels(offset: torch.Tensor, like: Node) -> bool:
+    """Whether values of ordinary size would lose digits if they were rounded beside `offset`."""
+    return bool(offset.abs().max() > (32 if dtype(like).itemsize >= 4 else 4))
+
+
 def layer_of(node: Any) -> Layer | None:
     if op(node) not in LAYERS or not dtype(node).is_floating_point:
         return None
@@ -137,7 +153,7 @@ def layer_of(node: Any) -> Layer | None:
     if weight.dim() < 2 or not weight.numel() or (bias is not None and bias.shape[1:]):
         return None
     if op(node) is aten.linear.default:
-        return Layer(x, weight, bias)
+        return Layer(x, weight, bias, tied=weight if is_tied(given["weight"]) else None)
     stride, padding, dilation, extra = (
         tuple(given[name]) for name in ("stride", "padding", "dilation", "output_padding")
     )
@@ -161,6 +177,11 @@ def stored(graph: Graph, tensor: torch.Tensor, like: Node, name: str = "folded")
     narrow = tensor.to(like.meta["val"].device, dtype(like)).contiguous()
     if tensor.dtype != narrow.dtype and not narrow.sum(dtype=torch.float64).isfinite():
         raise Decline(f"the folded weights are not finite in {narrow.dtype}")
+    if (
+        tensor.dtype != narrow.dtype
+        and 0 < tensor.abs().max() < 16 * torch.finfo(narrow.dtype).tiny
+    ):
+        raise Decline(f"the folded weights are too small for {narrow.dtype}")
     return graph.constant(narrow, name)
 
 

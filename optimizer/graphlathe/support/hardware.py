@@ -39,6 +39,16 @@ def resident_memory(field: str) -> int:
     return int(_field("/proc/self/status", field).removesuffix("kB") or 0) * 1024
 
 
+def seconds_without_a_core() -> float:
+    """How long this process's threads have been ready to run while their cores were taken."""
+    waited = 0
+    with suppress(OSError):
+        for thread in os.scandir("/proc/self/task"):
+            with suppress(OSError), open(f"{thread.path}/schedstat", "rb", 0) as times:  # noqa: PTH123
+                waited += int(times.read(64).split()[1])
+    return waited / 1e9
+
+
 def _field(path: str, name: str) -> str:
     text = Path(path).read_text() if Path(path).exists() else ""
     found = re.search(rf"^(?:{name})\s*:\s*(.+)$", text, re.MULTILINE)

@@ -13,6 +13,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx.node import _side_effectful_functions
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -26,6 +27,7 @@ __all__ = [
     "OpOverload",
     "PythonMod",
     "PythonPrinter",
+    "TorchDispatchMode",
     "pytree",
 ]
 
@@ -36,6 +38,10 @@ def schema(op: OpOverload) -> Any:
 
 def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
     return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), dispatch_key)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def fake_mode_of(values: Sequence[Any]) -> FakeTensorMode:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from graphlathe.timing.measure import paired
+from graphlathe.timing.measure import NOISE, paired
 
 # A rival that can be no further ahead than this is not worth more timing.
 _TIE = 0.99
@@ -14,6 +14,15 @@ def behind(samples: Sequence[Sequence[float]]) -> list[float]:
     pace = [statistics.geometric_mean(times) for times in zip(*samples, strict=True)]
     relative = [paired(own, pace).speedup for own in samples]
     return [time / min(relative) for time in relative]
+
+
+def clear_winner(samples: Sequence[Sequence[float]]) -> int | None:
+    """The rival that clearly beats the first, or the first if clearly none does."""
+    gains = [paired(samples[0], own) for own in samples]
+    best = max(range(len(gains)), key=lambda index: gains[index].speedup)
+    if gains[best].speedup > 1 + NOISE and gains[best].interval[0] > 1:
+        return best
+    return 0 if all(gain.interval[1] < 1 + 2 * NOISE for gain in gains) else None
 
 
 def contenders(samples: Sequence[Sequence[float]]) -> list[int]:

@@ -16,14 +16,15 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from graphlathe import __version__
-from graphlathe.errors import Unsupported
+from graphlathe.errors import InvalidOptions, Unsupported
 from graphlathe.ir.graph import Graph
 from graphlathe.ir.marks import CONSTANT, ORDER
 from graphlathe.ir.nodes import constant, dtype, is_tensor, rank, shape, value
 from graphlathe.support.files import replacing
 from graphlathe.support.hardware import cpu_name
 from graphlathe.support.strides import inverse
-from graphlathe.timing.measure import NOISE, interleave
+from graphlathe.timing.measure import interleave
+from graphlathe.timing.standings import clear_winner
 
 log = logging.getLogger("graphlathe")
 _LEAST_CROWD, _MOST_CROWD = 8 * 2**20, 64 * 2**20
@@ -67,11 +68,16 @@ class Tuner:
         self._folder = Path(home) / "tuning"
         self._machine = (hardware(device), torch.get_num_threads(), torch.__version__, __version__)
         self._chosen: dict[str, str] = {}
+        self._open: set[str] = set()
+        self.disturbed = 0
 
     def choose(
         self, key: str, versions: Mapping[str, Callable[[], Graph]], bench: type[Bench] = Bench
     ) -> str | None:
-        """The fastest version's name; the first wins ties. None once the budget is spent."""
+        """The name of the version that is clearly the fastest, or of the first if none is faster.
+
+        None if timing cannot tell, or once the budget is spent.
+        """
         digest = hashlib.sha256(
             repr((self._machine, bench.__name__, key, *versions)).encode()
         ).hexdigest()
@@ -80,22 +86,30 @@ class Tuner:
             self._chosen[digest] = path.read_text(errors="replace")
         if self._chosen.get(digest) in versions:
             return self._chosen[digest]
+        if digest in self._open:
+            return None
         if self.seconds_left <= 0:
             self.skipped += 1
             return None
         start = time.perf_counter()
         ready = self._benches.setdefault(bench, bench(self._crowd))
-        winner = self._chosen[digest] = self._race(key, versions, ready)
+        winner = self._race(key, versions, ready)
         self.seconds_left -= time.perf_counter() - start
+        if winner is None:
+            self._open.add(digest)
+            return None
+        self._chosen[digest] = winner
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with replacing(path) as draft:
                 draft.write_text(winner)
-        except OSError as error:
+        except (OSError, InvalidOptions) as error:
             log.debug("the tuning cache cannot be written: %s", error)
         return winner
 
-    def _race(self, key: str, versions: Mapping[str, Callable[[], Graph]], bench: Bench) -> str:
+    def _race(
+        self, key: str, versions: Mapping[str, Callable[[], Graph]], bench: Bench
+    ) -> str | None:
         calls = {}
         for name, build in versions.items():
             region = build()
@@ -110,15 +124,18 @@ class Tuner:
             return next(iter(calls or versions))
         runs = list(calls.values())
         samples = interleave(
-            runs, self.device, 0.06, (5, 21), 1, lambda at: bench.disturb(runs[at])
+            runs,
+            self.device,
+            0.06,
+            (6, 21),
+            1,
+            lambda at, _: bench.disturb(runs[at]),
+            lambda samples: clear_winner(samples) is None,
         )
-        ratios = {
-            name: statistics.median(new / old for new, old in zip(own, samples[0], strict=True))
-            for name, own in zip(calls, samples, strict=True)
-        }
-        log.debug("%s: %.3f ms, %s", key, statistics.median(samples[0]), ratios)
-        best = min(ratios, key=ratios.__getitem__)
-        return best if ratios[best] < 1 - NOISE else next(iter(calls))
+        log.debug("%s: %s", key, dict(zip(calls, map(statistics.median, samples), strict=True)))
+        self.disturbed += samples[0].disturbed
+        best = None if samples[0].disturbed else clear_winner(samples)
+        return None if best is None else [*calls][best]
 
 
 def fingerprint(graph: Graph, nodes: Iterable[Node]) -> str:

@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from graphlathe.timing.measure import interleave
+from graphlathe.timing.measure import Samples, clock, interleave
 
 _WAKING_MS = 10
 _MOST_WAKING_CALLS = 10
@@ -20,21 +20,22 @@ _LONGEST_WAIT = 0.25
 
 
 def take_turns(
-    calls: Sequence[Callable[[], object]], device: str, seconds: float, least: int = 7
-) -> list[list[float]]:
+    calls: Sequence[Callable[[], object]],
+    device: str,
+    seconds: float,
+    least: int = 7,
+    is_open: Callable[[list[Samples]], bool] = lambda samples: False,
+) -> list[Samples]:
     """Milliseconds per call, for each of `calls`, one sample a round."""
-    if device == "cuda":
-        return interleave(calls, device, seconds, rounds=(least, 200))
-    samples: list[list[float]] = [[] for _ in calls]
-    order, deadline = list(zip(calls, samples, strict=True)), time.perf_counter() + seconds
-    for turn in range(200):
-        if turn >= least and time.perf_counter() > deadline:
-            break
-        for call, own in order[::-1] if turn % 2 else order:
-            waking = min(_MOST_WAKING_CALLS, math.ceil(_WAKING_MS / own[-1])) if own else 2
-            wait_for_quiet()
-            own += interleave([call], device, 0, rounds=(1, 1), warmup=waking)[0]
-    return samples
+
+    def wake(index: int, own: list[float]) -> None:
+        waking = min(_MOST_WAKING_CALLS, math.ceil(_WAKING_MS / own[-1])) if own else 2
+        wait_for_quiet()
+        clock(calls[index], device, waking)
+
+    if device != "cpu":
+        return interleave(calls, device, seconds, (least, 200), is_open=is_open)
+    return interleave(calls, device, seconds, (least, 200), 0, wake, is_open)
 
 
 def wait_for_quiet() -> None:

@@ -8,7 +8,6 @@ from torch.export import ExportedProgram
 
 from graphlathe.backends.aoti.load import MODEL, start
 from graphlathe.backends.protocol import Backend, Variant
-from graphlathe.bundles import gpu
 from graphlathe.bundles.machine import native_needs
 from graphlathe.bundles.manifest import Details, Needs
 from graphlathe.errors import Unsupported
@@ -16,6 +15,7 @@ from graphlathe.ir.cost import flops
 from graphlathe.ir.families import Family
 from graphlathe.ir.graph import Graph
 from graphlathe.ir.nodes import family
+from graphlathe.support.float32 import float32_math
 
 
 class Aoti(Backend):
@@ -40,7 +40,7 @@ class Aoti(Backend):
             "fallback_random": True,
             "emulate_precision_casts": precision not in ("bf16", "fp16"),
         }
-        with torch.no_grad(), gpu.float32_math(tf32=precision == "tf32"):
+        with torch.no_grad(), float32_math(*[precision == "tf32"] * 2):
             torch._inductor.aoti_compile_and_package(
                 program, package_path=str(folder / MODEL), inductor_configs=configs
             )

@@ -49,6 +49,9 @@ def linear_kernel(graph: Graph, node: Node, context: Context) -> Trial | None:
     if _has_onednn(graph, node, layer, context):
         versions["oneDNN, weight transposed"] = partial(product, True, True)
         versions["oneDNN"] = partial(product, True, False)
+    if layer.tied is not None:  # Another order would be a second copy.
+        as_stored = {name: build for name, build in versions.items() if "transposed" not in name}
+        return _trial(graph, node, epilogue, as_stored, "oneDNN") if as_stored else None
     return _trial(graph, node, epilogue, versions, "oneDNN, weight transposed")
 
 

@@ -2,12 +2,12 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from graphlathe.backends.onnx.arrays import MODEL
-from graphlathe.backends.onnx.blind_rows import zero_blind_rows
 from graphlathe.backends.protocol import Backend
 from graphlathe.bundles.manifest import Details, Needs
 from graphlathe.options import Target
@@ -30,14 +30,38 @@ class OnnxBackend(Backend):
 
 def write_onnx(program: ExportedProgram, folder: Path) -> None:
     """Write a flat program. Its weights go beside the model, which lifts the 2 GB limit."""
-    zero_blind_rows(program)
     names = [f"result{index}" for index in range(len(program.graph_signature.user_outputs))]
     # The exporter's warnings are about its own internals.
     silenced = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        exported = torch.onnx.export(program, dynamo=True, output_names=names, verbose=False)
+        exported = torch.onnx.export(
+            program, dynamo=True, output_names=names, verbose=False, optimize=False
+        )
     finally:
         logging.disable(silenced)
     assert exported is not None
+    _tidy(exported.model)
     exported.save(folder / MODEL, external_data=True)
+
+
+def _tidy(model: Any) -> None:
+    """The exporter's own optimizer, without its rewrites: they drop constants near 0 or 1."""
+    from onnx_ir.passes import common
+    from onnxscript import optimizer
+
+    optimizer.inline(model)
+    for _ in range(2):
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        optimizer.remove_unused_nodes(model)
+    for step in (
+        common.RemoveUnusedFunctionsPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.LiftSubgraphInitializersToMainGraphPass(),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.OutputFixPass(),
+        common.NameFixPass(),
+    ):
+        step(model)

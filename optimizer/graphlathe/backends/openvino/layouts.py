@@ -122,7 +122,7 @@ def normalize_by_channel(graph: Graph, node: Node, context: Context) -> Trial | 
     return Trial([node], {"by channel": by_channel}, expected="by channel")
 
 
-@RULES.add(Openvino.PLANAR_RESIZE, aten.upsample_bilinear2d.vec)
+@RULES.add(Openvino.PLANAR_RESIZE, aten.upsample_bilinear2d.vec, regroups=True)
 def resize_plane_by_plane(graph: Graph, node: Node, context: Context) -> Trial | None:
     """An enlarged output, blended from rows, leaves the runtime's layout while it is small."""
     given = arguments(node)

@@ -15,6 +15,7 @@ from graphlathe.bundles.calling import FlatCall
 from graphlathe.bundles.manifest import Details
 from graphlathe.bundles.wiring import Step, Wiring, form_of, size_value, weights_of
 from graphlathe.errors import InvalidProgram
+from graphlathe.limits import ROOMY
 from graphlathe.support.strides import arrange
 
 
@@ -76,7 +77,9 @@ def _in_onnx(folder: Path, step: Step) -> FlatCall:
 
 
 def _in_torch(folder: Path, step: Step, wiring: Wiring, kernels: dict[str, FlatCall]) -> FlatCall:
-    program = read(folder / step.program, custom_ops=wiring.custom_ops, device=step.device).program
+    program = read(
+        folder / step.program, limits=ROOMY, custom_ops=wiring.custom_ops, device=step.device
+    ).program
     # The bundle has checked its inputs, so the partition's own checks are skipped.
     forward, weights = program.graph_module.forward, weights_of(program)
     if step.kernel is None:

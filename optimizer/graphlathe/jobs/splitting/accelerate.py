@@ -11,7 +11,7 @@ from graphlathe.archive.writer import write
 from graphlathe.backends.onnx.convert import write_onnx
 from graphlathe.bundles.wiring import Step
 from graphlathe.catalog.runtimes import ONNXRUNTIME, TORCH
-from graphlathe.errors import Unsupported
+from graphlathe.errors import InvalidOptions, Unsupported
 from graphlathe.ir.cost import flops
 from graphlathe.ir.marks import KEPT
 from graphlathe.jobs.job import Optimization
@@ -53,6 +53,9 @@ class AcceleratorSplit:
                 f"the accelerator {profile.name!r} needs a CUDA device, and this machine has none; "
                 "a dry run works without one"
             )
+        low = {"fp16": "float16", "bf16": "bfloat16"}.get(job.options.precision)
+        if low and profile.dtypes is not None and low not in profile.dtypes:
+            raise InvalidOptions(f"precision: the accelerator {profile.name!r} has no {low}")
         self.capabilities = Capabilities(profile)
         self.forced = Forced(job.options.unsupported, job.functional)
         self.min_size = max(profile.min_partition_size, job.options.min_partition_size)

@@ -84,7 +84,7 @@ def _order(job: Optimization, group: Group, folder: Path) -> workshop.Conversion
         inputs=folder.with_suffix(".inputs"),
         folder=folder,
         settings={"freezing": False},
-        runs=[(AOTI.backend, {"device": job.device})],
+        runs=[{"device": job.device}],
     )
     static = torch.export.export(group.program.graph_module, tuple(inputs), strict=False)
     strip_source(static.graph_module)
@@ -102,5 +102,5 @@ def _alone(tensor: torch.Tensor) -> torch.Tensor:
 def _mismatch(group: Group, order: workshop.Conversion) -> str | None:
     """Later operators may rely on strides. The values are checked with the whole result."""
     expected = group.program.graph_module(*group.arguments)
-    actual = aoti.start(order.folder, order.runs[0][1])(group.arguments)
+    actual = aoti.start(order.folder, order.runs[0])(group.arguments)
     return None if form_of(expected) == form_of(actual) else "its kernel lays out results otherwise"

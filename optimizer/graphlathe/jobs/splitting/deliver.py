@@ -53,7 +53,14 @@ def _bundle(job: Optimization, made: FusionSplit | AcceleratorSplit) -> Delivery
 
     job.progress("verify", 0.8)
     compiled = any(step.onnx or step.kernel for step in wiring.steps)
-    delivery = seal(job, optimized, folder, manifest, fresh if compiled else None)
+    delivery = seal(
+        job,
+        optimized,
+        folder,
+        manifest,
+        fresh if compiled else None,
+        exact_at_infinity=not any(step.onnx for step in wiring.steps),
+    )
     delivery.needs = [
         *dict.fromkeys([*stock_needs(optimized.program, job.device), *delivery.needs])
     ]

@@ -9,6 +9,8 @@ from torch import fx
 from torch.fx import Node
 
 from graphlathe.archive.writer import write
+from graphlathe.backends.conforming import doubt
+from graphlathe.backends.protocol import backend_of
 from graphlathe.bundles.wiring import Step, weights_of
 from graphlathe.catalog.runtimes import AOTI
 from graphlathe.errors import Unsupported
@@ -47,7 +49,10 @@ class FusionSplit:
 
     def _kind(self, node: Node) -> Kind:
         kind = fusion_rules.kind(node)
-        return Kind.NOT_FUSIBLE if kind in self.kinds_off or self.forced.reason(node) else kind
+        if kind is Kind.NOT_FUSIBLE or kind in self.kinds_off or self.forced.reason(node):
+            return Kind.NOT_FUSIBLE
+        table = backend_of(AOTI).operators()
+        return Kind.NOT_FUSIBLE if table and doubt(node, table) else kind
 
     def _describe(self, piece: Piece) -> FusionGroup:
         nodes = counted(piece.nodes)

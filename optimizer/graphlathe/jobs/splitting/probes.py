@@ -12,8 +12,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
+from graphlathe.backends.conforming import doubt
 from graphlathe.backends.onnx.convert import write_onnx
 from graphlathe.backends.onnxruntime.load import start
+from graphlathe.backends.protocol import backend_of
 from graphlathe.catalog.runtimes import ONNXRUNTIME
 from graphlathe.errors import Unsupported
 from graphlathe.ir.graph import Graph
@@ -66,7 +68,7 @@ def _has_cuda_kernel(target: OpOverload) -> bool:
 def onnx_refusals(flow: Flow, refused: dict[Node, str], whole: ExportedProgram) -> dict[Node, str]:
     """Converts and loads one call of each kind: no list would stay true across releases."""
     ONNXRUNTIME.require()
-    found = _tied_to_memory(flow)
+    found, table = _tied_to_memory(flow), backend_of(ONNXRUNTIME).operators()
     kinds: dict[str, list[Node]] = {}
     for node in counted(flow.operators):
         touched = (node, *node.all_input_nodes)
@@ -76,6 +78,8 @@ def onnx_refusals(flow: Flow, refused: dict[Node, str], whole: ExportedProgram) 
             found[node] = "control flow and custom operators stay in PyTorch"
         elif not tensors_in(node) or any(symbols_in(x) - flow.input_symbols for x in touched):
             found[node] = "it checks the data, or its size depends on it"
+        elif reason := table and doubt(node, table):
+            found[node] = f"on ONNX Runtime, {reason}"
         elif node not in refused and node not in found:
             kinds.setdefault(_kind(node), []).append(node)
     pending = [[nodes[0] for nodes in kinds.values()]] if kinds else []

@@ -8,10 +8,14 @@ from torch.fx import Node
 
 from graphlathe.ir.graph import Graph
 from graphlathe.ir.nodes import arguments, aten, constant, dtype, is_tensor, op, rank, shape, value
-from graphlathe.rewriting.layers import stored
+from graphlathe.rewriting.layers import cancels, stored
 
 AFFINE = (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor, aten.neg.default)
 Factor = torch.Tensor | None
+# Image normalization subtracts no more than this.
+_WHITEST_PIXEL = 256
+# A smaller shift guards against zero, and would vanish beside any other.
+_GUARD = 1e-4
 
 
 @dataclass
@@ -31,6 +35,15 @@ class Affine:
         if other.shift is not None:
             shift = other.shift if shift is None else shift + other.shift
         return Affine(self.x, scale, shift, self.operators + other.operators)
+
+    def loses_digits(self, first_shift: torch.Tensor) -> bool:
+        """x - c is exact near c, where s * x - s * c keeps only the digits that s * c leaves."""
+        moved = first_shift if self.scale is None else first_shift * self.scale
+        return self.is_far(first_shift) or cancels(moved, self.x)
+
+    @staticmethod
+    def is_far(shift: torch.Tensor) -> bool:
+        return bool(shift.abs().max() > _WHITEST_PIXEL)
 
     def axes(self) -> set[int]:
         """The axes of `x` along which the factors vary."""
@@ -74,6 +87,8 @@ def affine_of(node: Any) -> Affine | None:
         mine, theirs = found.axes(), earlier.axes()
         if not (mine <= theirs or theirs <= mine):
             break
+        if earlier.shift is not None and earlier.then(found).loses_digits(earlier.shift):
+            break
         found = earlier.then(found)
     return found
 
@@ -97,8 +112,9 @@ def _step(node: Any) -> Affine | None:
         return None
     factor = torch.as_tensor(factor, dtype=torch.float64, device=value(x).device)
     factor = 1 / factor if target is aten.div.Tensor else factor
+    largest, shifts = factor.abs().max() if factor.numel() else torch.inf, "alpha" in given
     # Masks are not shifts: folding them would lose the values beside them to rounding.
-    if not factor.numel() or not factor.abs().max() < (1e4 if "alpha" in given else 1e12):
+    if not largest < (1e4 if shifts else 1e12) or (shifts and 0 < largest < _GUARD):
         return None
     if target is aten.add.Tensor:
         return Affine(x, shift=factor)

@@ -21,7 +21,7 @@ RULES = Rules()
 _MOST_TERMS = 12
 
 
-@RULES.add(Algebra.MERGE_BRANCHES, aten.add.Tensor)
+@RULES.add(Algebra.MERGE_BRANCHES, aten.add.Tensor, regroups=True)
 def merge_branches(graph: Graph, node: Node, context: Context) -> Node | None:
     """conv(x, A) + conv(x, B) = conv(x, A + B), with the kernels centred on each other.
 

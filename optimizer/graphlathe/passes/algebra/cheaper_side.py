@@ -49,7 +49,7 @@ _AVERAGES = (
 )
 
 
-@RULES.add(Algebra.MERGE_LINEAR, *LAYERS)
+@RULES.add(Algebra.MERGE_LINEAR, *LAYERS, regroups=True)
 def merge_linear(graph: Graph, node: Node, context: Context) -> Node | None:
     """B (A x + a) + b = (B A) x + (B a + b), where one of the two is per position."""
     if (second := layer_of(node)) is None or not second.plain:
@@ -64,7 +64,8 @@ def merge_linear(graph: Graph, node: Node, context: Context) -> Node | None:
         raise Decline("the merged layer would be more work than the two")
     if second.pointwise:
         weight = (second.matrix @ first.matrix).unflatten(1, first.weight.shape[1:])
-        merged = replace(first, weight=weight, bias=second.matrix @ first.offset + second.offset)
+        bias = second.after(None, first.offset).bias
+        merged = replace(first, weight=weight, bias=bias, tied=second.tied)
         return chain.replay(graph, merged.emit(graph))
     shifted = second if first.bias is None else second.after(None, first.offset)
     weight = torch.einsum("om...,mi->oi...", second.weight.double(), first.matrix)
@@ -76,7 +77,7 @@ def _merging_pays(first: Layer, second: Layer) -> bool:
     return first.inputs * second.outputs * taps <= first.weight.numel() + second.weight.numel()
 
 
-@RULES.add(Algebra.CHEAPER_SIDE, *LAYERS)
+@RULES.add(Algebra.CHEAPER_SIDE, *LAYERS, regroups=True)
 def before_resize(graph: Graph, node: Node, context: Context) -> Node | None:
     if (layer := layer_of(node)) is None or not layer.pointwise:
         return None
@@ -104,7 +105,7 @@ def _at_axis_one(layer: Layer, x: Node) -> Layer:
     return Layer(x, weight, layer.bias, ones, (0,) * len(ones), ones)
 
 
-@RULES.add(Algebra.CHEAPER_SIDE, *_AVERAGES, aten.mean.dim)
+@RULES.add(Algebra.CHEAPER_SIDE, *_AVERAGES, aten.mean.dim, regroups=True)
 def after_average(graph: Graph, node: Node, context: Context) -> Node | None:
     x, given = operand(node), arguments(node)
     layer = layer_of(x) if sole_reader(x) else None
@@ -134,7 +135,7 @@ def _averages_zeros(given: dict[str, object]) -> bool:
     return bool(given.get("count_include_pad")) and bool(torch.tensor(padding).any())
 
 
-@RULES.add(Algebra.CHEAPER_SIDE, *LAYERS)
+@RULES.add(Algebra.CHEAPER_SIDE, *LAYERS, regroups=True)
 def before_cat(graph: Graph, node: Node, context: Context) -> Node | None:
     """W cat(a, b) = Wa a + Wb b, for the parts that then move or merge further up."""
     layer = layer_of(node)

@@ -20,7 +20,7 @@ from graphlathe.rewriting.projections import (
 RULES = Rules()
 
 
-@RULES.add(Algebra.FEW_QUERIES, aten.scaled_dot_product_attention.default)
+@RULES.add(Algebra.FEW_QUERIES, aten.scaled_dot_product_attention.default, regroups=True)
 def few_queries(graph: Graph, node: Node, context: Context) -> Node | None:
     """q (K x + b) = (q K) x + q b, and the weighted sum of V x + c is V (that of x) + c.
 

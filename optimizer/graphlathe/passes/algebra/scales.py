@@ -10,12 +10,22 @@ from torch.fx import Node
 from graphlathe.catalog.rules import Algebra
 from graphlathe.ir.graph import Decline, Graph
 from graphlathe.ir.marks import CONSTANT
-from graphlathe.ir.nodes import arguments, aten, constant, op, operand, rank, shape, sole_reader
+from graphlathe.ir.nodes import (
+    arguments,
+    aten,
+    constant,
+    dtype,
+    op,
+    operand,
+    rank,
+    shape,
+    sole_reader,
+)
 from graphlathe.passes.algebra.affine import AFFINE, Affine, Factor, affine_of, per_channel
 from graphlathe.rewriting.chains import LONGEST_CHAIN, VIEWS, Upstream, axis_across, resized
 from graphlathe.rewriting.context import Context
 from graphlathe.rewriting.driver import Replacement, Rules
-from graphlathe.rewriting.layers import layer_of, stored
+from graphlathe.rewriting.layers import cancels, layer_of, stored
 
 RULES = Rules()
 _BATCH_NORMS = (
@@ -48,10 +58,14 @@ def batch_norm(graph: Graph, node: Node, context: Context) -> Node | None:
     x = given["input"]
     scale = weight / torch.sqrt(variance + given["eps"])
     affine = Affine(x, per_channel(scale, x, 1), per_channel(bias - mean * scale, x, 1))
-    return _into_earlier(graph, affine) or affine.emit(graph)
+    if folded := _into_earlier(graph, affine):
+        return folded
+    if dtype(x).itemsize < 4 and cancels(mean * scale, x):
+        raise Decline("half precision needs the operator's wider arithmetic")
+    return affine.emit(graph)
 
 
-@RULES.add(Algebra.FOLD_SCALES, *AFFINE)
+@RULES.add(Algebra.FOLD_SCALES, *AFFINE, regroups=True)
 def scale_and_shift(graph: Graph, node: Node, context: Context) -> Replacement | None:
     if (affine := affine_of(node)) is None:
         return None
@@ -61,11 +75,13 @@ def scale_and_shift(graph: Graph, node: Node, context: Context) -> Replacement |
         return affine.emit(graph)
     for axis in _candidate_axes(affine):
         if (factors := affine.along(axis)) and _all_layers(graph, node, axis):
+            if affine.scale is None and affine.shift is not None and affine.is_far(affine.shift):
+                raise Decline("the shift is so large that it would cancel digits in the sums")
             return _into_later(graph, node, affine.x, axis, *factors)
     return None
 
 
-@RULES.add(Algebra.FOLD_SCALES, aten.relu.default)
+@RULES.add(Algebra.FOLD_SCALES, aten.relu.default, regroups=True)
 def across_relu(graph: Graph, node: Node, context: Context) -> Replacement | None:
     """relu(s * x + b) = s * clamp(x, at -b / s) + b: one pass, and the next layer takes s and b."""
     affine = affine_of(operand(node)) if sole_reader(operand(node)) else None
@@ -92,7 +108,7 @@ def across_relu(graph: Graph, node: Node, context: Context) -> Replacement | Non
     return _into_later(graph, node, clamped, axis, scale, shift)
 
 
-@RULES.add(Algebra.FOLD_SCALES, *_NORMS)
+@RULES.add(Algebra.FOLD_SCALES, *_NORMS, regroups=True)
 def norm_weights(graph: Graph, node: Node, context: Context) -> Replacement | None:
     """A norm's own weight and bias go into the layers that read it."""
     found = _norm_factors(node)
@@ -100,18 +116,12 @@ def norm_weights(graph: Graph, node: Node, context: Context) -> Replacement | No
         return None
     # Fused norm kernels apply their weights for free, and some are slower without them.
     apart = context.traits.converted or op(node) is aten.rms_norm.default
-    if context.traits.bare_norms and op(node) is aten.layer_norm.default:
-        apart = not any(map(_shares_its_weight, node.users))
+    apart |= context.traits.bare_norms and op(node) is aten.layer_norm.default
     if not apart and not context.forces(Algebra.FOLD_SCALES):
         return None
     axis, scale, shift = found
     bare = graph.again(node, weight=None, **({"bias": None} if shift is not None else {}))
     return _into_later(graph, node, bare, axis, scale, shift)
-
-
-def _shares_its_weight(reader: Node) -> bool:
-    """Folding into an output layer that is tied to the embedding would store that table twice."""
-    return layer_of(reader) is not None and len(operand(reader, 1).users) > 1
 
 
 def _candidate_axes(affine: Affine) -> list[int]:

@@ -60,7 +60,7 @@ class _Tiling:
         return self.tiles * self.tile != self.results
 
 
-@RULES.add(Convolutions.WINOGRAD, aten.convolution.default)
+@RULES.add(Convolutions.WINOGRAD, aten.convolution.default, regroups=True)
 def winograd(graph: Graph, node: Node, context: Context) -> Trial | None:
     layer = layer_of(node)
     if layer is None or layer.transposed or layer.stride[-1] != 1 or node in _AT_POINTS:
@@ -72,6 +72,8 @@ def winograd(graph: Graph, node: Node, context: Context) -> Trial | None:
         raise Decline("the width is dynamic")
     if dtype(node).itemsize < 4 or context.options.precision != "original":
         raise Decline("its transforms need at least float32")
+    if context.traits.on_gpu and context.traits.eager:
+        raise Decline("PyTorch convolves in TF32 there, and its transforms would magnify that")
     tilings = [
         _Tiling(widths[0], widths[1], taps, layer.dilation[-1], tile)
         for tile in range(2, _MOST_POINTS - taps + 2)

@@ -17,7 +17,7 @@ from graphlathe.rewriting.driver import Rules
 RULES = Rules()
 
 
-@RULES.add(Fusion.ACTIVATIONS, *PRODUCTS)
+@RULES.add(Fusion.ACTIVATIONS, *PRODUCTS, regroups=True)
 def gated(graph: Graph, node: Node, context: Context) -> Node | None:
     """c * x * gate(x), for each gate that an operator has."""
     if not dtype(node).is_floating_point:

@@ -1,17 +1,20 @@
 """Turns spelled-out attention into the operator."""
 
 import math
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from graphlathe.catalog.rules import Fusion
+from graphlathe.ir.families import Family
 from graphlathe.ir.graph import Decline, Graph
 from graphlathe.ir.nodes import (
     arguments,
     aten,
     dtype,
+    family,
     is_tensor,
     known,
     op,
@@ -27,9 +30,17 @@ from graphlathe.rewriting.driver import Rules
 
 RULES = Rules()
 _ATTENTION = aten.scaled_dot_product_attention.default
+_ROW_BY_ROW = (
+    aten.linear.default,
+    aten.mul.Tensor,
+    aten.add.Tensor,
+    aten.neg.default,
+    aten.cat.default,
+)
 _MOST_STEPS = 8
-# A score this low has no weight left after softmax, in any float type.
-_HIDDEN = -1e9
+# No score of finite operands comes near this, so one that is set to it has no weight left.
+_HIDDEN = -1e30
+_FARTHEST = 32
 
 
 @RULES.add(Fusion.ATTENTION, aten.matmul.default)
@@ -53,6 +64,7 @@ def attention(graph: Graph, node: Node, context: Context) -> Node | None:
     if len({dtype(x) for x in (query, keys, values, softmax)}) > 1:
         raise Decline("the softmax is computed in another type")
     scale, mask = _replay(graph, product, steps, query_scale * key_scale)
+    keys = _without_hidden(graph, keys, values, steps)
     held = known(mask) if mask else None
     if not safe and held is not None and held.isneginf().all(-1).any():
         raise Decline("the mask hides a whole row, which gives NaN")
@@ -129,11 +141,11 @@ def _replay(
                 raise Decline("the scores are scaled by a tensor")
             number = 1 / number if op(step) is aten.div.Tensor else number
             scale, mask = scale * number, mask and graph.fold(aten.mul.Tensor, mask, number)
+        elif op(step) is aten.masked_fill.Scalar:
+            mask = _overwritten(graph, mask, other, operand(step, 2), step)
         elif op(step) is aten.reshape.default:
             mask = mask and _reshaped(graph, mask, scores, step)
         else:
-            if op(step) is aten.masked_fill.Scalar:
-                other = _additive(graph, other, operand(step, 2), step)
             if (
                 not is_tensor(other)
                 or other is scores
@@ -155,7 +167,7 @@ def _reshaped(graph: Graph, mask: Node, before: Node, after: Node) -> Node:
     return graph.reshape(whole, shape(after))
 
 
-def _additive(graph: Graph, hidden: Node, fill: Any, scores: Node) -> Node:
+def _overwritten(graph: Graph, mask: Node | None, hidden: Node, fill: Any, scores: Node) -> Node:
     """Overwriting a score equals adding to it only if nothing is left of it."""
     held = known(hidden)
     every_row_sees = held is not None and held.dim() > 0 and not held.all(-1).any()
@@ -163,8 +175,36 @@ def _additive(graph: Graph, hidden: Node, fill: Any, scores: Node) -> Node:
         fill == -math.inf or (fill <= _HIDDEN and every_row_sees)
     ):
         raise Decline("the masked scores could still have weight")
-    fill, zero = (graph.constant(_number(n, scores)) for n in (fill, 0))
-    return graph.fold(aten.where.self, hidden, fill, zero)
+    fill, zero = (graph.constant(_number(n, scores)) for n in (-math.inf, 0))
+    return graph.fold(aten.where.self, hidden, fill, mask or zero)
+
+
+def _without_hidden(graph: Graph, keys: Node, values: Node, steps: list[Node]) -> Node:
+    """Overwriting a score hides a NaN or an overflow in its key, and adding a mask does not."""
+    masks = [operand(step, 1) for step in steps if op(step) is aten.masked_fill.Scalar]
+    # A norm's result cannot overflow, and a NaN in it reaches every query through the values.
+    if not masks or ((norms := _norms_behind(keys)) and norms == _norms_behind(values)):
+        return keys
+    reshaped = any(op(step) is aten.reshape.default for step in steps)
+    if reshaped or any(shape(hidden)[-2:-1] not in ([], [1]) for hidden in masks):
+        raise Decline("a NaN or an overflow in a hidden key would get through")
+    for hidden in masks:
+        keys = graph.call(aten.masked_fill.Scalar, keys, hidden, 0)
+    return keys
+
+
+def _norms_behind(x: Node) -> set[Node] | None:
+    """The norms that `x` is made from row by row, or None if it has another source."""
+    pending, norms = [x], set()
+    for node in islice(pending, _FARTHEST):
+        if family(node) is Family.ROW_NORM:
+            norms.add(node)
+        elif family(node) is Family.VIEW or op(node) in _ROW_BY_ROW:
+            sources = (y for y in node.all_input_nodes if is_tensor(y) and known(y) is None)
+            pending += [y for y in sources if y not in pending]
+        else:
+            return None
+    return norms if len(pending) <= _FARTHEST else None
 
 
 def _number(number: float, like: Node) -> torch.Tensor:

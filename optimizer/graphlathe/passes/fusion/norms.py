@@ -27,7 +27,7 @@ from graphlathe.support.strides import inverse
 RULES = Rules()
 
 
-@RULES.add(Fusion.LAYER_NORM, *PRODUCTS)
+@RULES.add(Fusion.LAYER_NORM, *PRODUCTS, regroups=True)
 def layer_norm(graph: Graph, node: Node, context: Context) -> Node | None:
     """(x - mean(x)) / sqrt(var(x) + eps), with both moments over the same axes."""
     if (found := _normalized(node)) is None:
@@ -48,7 +48,7 @@ def layer_norm(graph: Graph, node: Node, context: Context) -> Node | None:
     )
 
 
-@RULES.add(Fusion.RMS_NORM, *PRODUCTS)
+@RULES.add(Fusion.RMS_NORM, *PRODUCTS, regroups=True)
 def rms_norm(graph: Graph, node: Node, context: Context) -> Node | None:
     """x / sqrt(mean(x * x) + eps)."""
     if (found := _normalized(node)) is None:
