@@ -40,12 +40,12 @@ def operators(program):
 class Optimized:
     """Untimed unless asked, so that tests do not depend on the machine's speed."""
 
-    def __init__(self, module, *inputs, dynamic=None, decompose=False, check=True, **options):
+    def __init__(self, module, /, *args, dynamic=None, decompose=False, check=True, **options):
         # Any request turns off the fall back to the upload, which timing would decide.
         options = {"tuning_seconds": 0, "target": "cpu", "enable": ["dead-code"], **options}
         shapes = dynamic and (tuple(dynamic) if not isinstance(module, Net) else (tuple(dynamic),))
         self.module = module
-        self.upload = torch.export.export(module, copy.deepcopy(inputs), dynamic_shapes=shapes)
+        self.upload = torch.export.export(module, copy.deepcopy(args), dynamic_shapes=shapes)
         if decompose:
             self.upload = self.upload.run_decompositions()
         self.result = graphlathe.optimize(self.upload, **options)
@@ -54,7 +54,7 @@ class Optimized:
         self.operators = operators(self.program)
         assert [step.name for step in self.report.passes if step.rolled_back] == []
         if check:
-            self.holds(*inputs)
+            self.holds(*args)
 
     def holds(self, *inputs):
         with torch.no_grad():

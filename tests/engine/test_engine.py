@@ -50,7 +50,7 @@ def test_backward_fails_loudly():
 
 def test_own_inputs_are_checked_and_bad_ones_named(upload):
     calls = [((image(),), {}) for _ in range(3)]
-    assert graphlathe.optimize(upload, inputs=calls).report.verification.cases == 5
+    assert graphlathe.optimize(upload, inputs=calls).report.verification.cases == 10
     for bad, words in [(image().double(), "float32"), (image(size=7), r"shape \[2, 4, 6, 6\]")]:
         with pytest.raises(graphlathe.InvalidOptions, match=words):
             graphlathe.optimize(upload, inputs=[((bad,), {})])

@@ -171,7 +171,7 @@ def test_generated_boxes_name_images_that_exist(sample):
     program = torch.export.export(net, (image(), torch.tensor([[1.0, 0, 0, 4, 5]])))
     program.example_inputs = program.example_inputs if sample else None
     check = graphlathe.optimize(program, target="edge").report.verification
-    assert (check.cases, check.bound) == (3, 1e-4)
+    assert (check.cases, check.bound) == (8, 1e-4)
 
 
 def test_nans_in_supplied_inputs_are_kept():

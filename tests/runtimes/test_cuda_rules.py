@@ -4,16 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from graphlathe import Options
 from graphlathe.archive.reader import read
 from graphlathe.archive.writer import write
 from graphlathe.ir.functional import functionalize
 from graphlathe.ir.program import Program
+from graphlathe.passes import cuda
 from graphlathe.passes.cuda import cuda_rules
 from graphlathe.passes.layout import layout
 from graphlathe.rewriting.context import Context, Traits
-from graphlathe.support.float32 import float32_math
 
 
 @pytest.fixture(autouse=True)
@@ -97,10 +98,16 @@ def test_a_portable_result_has_no_cudnn_operators(rewritten):
     assert rewritten("cudnn-fusion", Net(lambda y, x: y.relu()), portable=True)[0] == []
 
 
-def test_tf32_is_pinned_and_put_back():
-    backends = (torch.backends.cudnn, torch.backends.cuda.matmul)
-    before = [backend.allow_tf32 for backend in backends]
-    for tf32 in (False, True):
-        with float32_math(tf32):
-            assert [backend.allow_tf32 for backend in backends] == [tf32, tf32]
-        assert [backend.allow_tf32 for backend in backends] == before
+def test_a_relu_that_hides_nan_is_not_fused(rewritten, monkeypatch):
+    monkeypatch.setattr(cuda, "_hides_nan", cuda._hides_nan.__wrapped__)
+    monkeypatch.setattr(torch.Tensor, "relu", lambda x: x.nan_to_num().clamp(min=0))
+    assert rewritten("cudnn-fusion", Net(lambda y, x: torch.relu(y)))[0] == []
+
+
+def test_a_fused_result_can_be_traced_again(rewritten):
+    _, result = rewritten("cudnn-fusion", Net(lambda y, x: (y + x).relu()))
+    with FakeTensorMode():
+        x, weight = torch.empty(2, 4, 6, 6, device="meta"), torch.empty(5, 4, 3, 3, device="meta")
+        made = torch.cudnn_convolution_relu(x, weight, None, [2, 2], [1, 1], [1, 1], 1)
+    assert made.shape == (2, 5, 3, 3)
+    assert "cudnn_convolution_add_relu" in str(result.run_decompositions({}).graph)

@@ -7,12 +7,16 @@ from torch import nn
 
 import graphlathe
 from graphlathe import Options
+from graphlathe.backends.conforming import conform
 from graphlathe.backends.onnxruntime.build import OnnxRuntime
 from graphlathe.backends.openvino.build import OpenVino
+from graphlathe.bundles.flatten import flatten
 from graphlathe.ir.functional import functionalize
 from graphlathe.ir.program import Program
 from graphlathe.passes.pipeline import finish_region, pipeline
 from graphlathe.rewriting.context import Context
+from graphlathe.timing import tuning
+from graphlathe.timing.measure import Samples
 from graphlathe.timing.tuning import Tuner
 from tests.engine.harness import Net, conv, operators
 
@@ -103,20 +107,24 @@ def test_queries_that_see_no_key_give_zeros_on_each_runtime(tmp_path, ours, addi
     inputs = [torch.randn(2, 32, 128), torch.ones(2, 1, 32, 32, dtype=torch.bool).tril(-1)]
     inputs[1] = inputs[1].float().log() if additive else inputs[1]
     program = for_runtime(net, *inputs) if ours else torch.export.export(net, tuple(inputs))
-    OpenVino().convert(program, tmp_path, {})
-    for runtime in (OnnxRuntime, OpenVino):
+    for runtime in (OnnxRuntime(), OpenVino()):
+        flat = flatten(program)
+        conform(flat, runtime.operators())
+        runtime.convert(flat.program, tmp_path, {})
         (result,) = runtime.start(tmp_path, {})(inputs)
         torch.testing.assert_close(result, net(*inputs), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_norm_is_not_folded_into_a_tied_table(tied):
-    parts = {"table": nn.Embedding(50, 8), "norm": nn.LayerNorm(8), "out": nn.Linear(8, 50)}
+    parts = {"table": nn.Embedding(5000, 8), "norm": nn.LayerNorm(8), "out": nn.Linear(8, 5000)}
     net = Net(lambda s, ids: s.out(s.norm(s.table(ids))), **parts)
     if tied:
         net.out.weight = net.table.weight
     stored = for_runtime(net, torch.arange(6)[None]).state_dict.values()
-    assert sorted(held.numel() for held in stored) == ([8, 8, 50, 400] if tied else [50, 400, 400])
+    assert sorted(held.numel() for held in stored) == (
+        [8, 8, 5000, 40000] if tied else [5000, 40000, 40000]
+    )
 
 
 def test_a_region_that_openvino_cannot_run_is_left_alone(tmp_path, monkeypatch):
@@ -125,37 +133,20 @@ def test_a_region_that_openvino_cannot_run_is_left_alone(tmp_path, monkeypatch):
     assert operators(for_runtime(net, x, tuner=Tuner("cpu", 60)))["permute"] == 0
 
 
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+@pytest.mark.parametrize(("times", "products"), [((2, 1), 0), ((1, 2), 2)])
+def test_winograd_follows_its_timing_on_openvino(monkeypatch, times, products):
+    def scripted(calls, *args, **kwargs):
+        torch.testing.assert_close(*(call() for call in calls), rtol=1e-3, atol=1e-3)
+        return [Samples([time] * 9) for time in times]
+
+    monkeypatch.setattr(tuning, "interleave", scripted)
+    program = for_runtime(conv(96, 96), torch.randn(1, 96, 28, 28), tuner=Tuner("cpu", 60))
+    assert operators(program)["matmul"] == products
 
 
-@pytest.fixture(scope="module")
-def tuned(cache):
-    """Large enough for Winograd to be timed. Any request keeps the upload from winning."""
-    net = Net(lambda s, x, y: (s.c(x).relu(), y.nan_to_num() * 2), c=conv(96, 96))
-    program = torch.export.export(net, (torch.randn(1, 96, 28, 28), torch.randn(3)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRAPHLATHE_CACHE_DIR", str(cache))
-        return program, graphlathe.optimize(program, format="onnx", enable=["dead-code"])
-
-
-def test_winograd_is_timed_for_each_layer_on_openvino(tuned, cache):
-    (choice,) = (path.read_text() for path in (cache / "tuning").iterdir())
-    assert choice in ("unchanged", "F(7, 3)")
-    ours = [found for found in tuned[1].report.candidates if found.graph == "optimized"]
-    assert {found.runtime for found in ours} == {"onnxruntime", "openvino"}
-    assert [found.failure for found in ours if found.failure] == []
-
-
-def test_a_nan_is_passed_on_or_refused_but_never_hidden(tuned):
-    program, result = tuned
-    (x, y), run = program.example_inputs[0], result.module()
-    assert run(x, y * math.nan)[1].tolist() == [0, 0, 0]
-    x = x.index_fill(3, torch.tensor(5), math.nan)
-    try:
-        outputs = run(x, y)
-    except ValueError as refusal:
-        assert "holds NaN or infinity" in str(refusal)
-    else:
-        assert torch.equal(outputs[0].isnan(), program.module()(x, y)[0].isnan())
+def test_a_nan_is_refused_where_the_runtime_would_hide_it():
+    program = torch.export.export(nn.Sequential(conv(), nn.ReLU()), (x := torch.randn(1, 4, 8, 8),))
+    run = graphlathe.optimize(program, runtimes=["openvino"], tuning_seconds=0).module()
+    for number in (math.nan, math.inf, -math.inf):
+        with pytest.raises(ValueError, match="holds NaN or infinity"):
+            run(x.index_fill(3, torch.tensor(5), number))

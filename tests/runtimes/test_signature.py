@@ -164,3 +164,16 @@ def test_an_input_that_refuses_nan_takes_every_other_value(dtype):
     for refused in (nan, nan.copysign(fine), -fine):
         with pytest.raises(InvalidInputs, match="x holds NaN or infinity"):
             run(refused, fine)
+
+
+def test_keywords_are_not_taken_by_position():
+    class Three(torch.nn.Module):
+        def forward(self, a, b, c):
+            return a + 2 * b + 4 * c
+
+    a, b, c = (torch.full((1,), number) for number in (1.0, 10.0, 100.0))
+    flat = flatten(torch.export.export(Three(), (), {"a": a, "c": c, "b": b}))
+    run = Restored(lambda inputs: flat.program.module()(*inputs), flat.signature)
+    assert run(b=b, c=c, a=a).item() == 421
+    with pytest.raises(InvalidInputs, match="a, c, b must be passed by keyword"):
+        run(a, b, c)

@@ -40,7 +40,8 @@ def read(
     """Validate and load a program.
 
     `custom_ops` lists modules to import and allow, or single operators as `namespace::name`.
-    `device` moves the program; None keeps the export's device where it exists, else the CPU.
+    `device` moves the program, for `cuda` to the current GPU. None keeps the export's device where
+    it exists, and otherwise takes the CPU.
     """
     limits = limits or Limits()
     # A graph is millions of objects and no garbage, so collecting meanwhile only costs time.
@@ -71,7 +72,7 @@ class _Move:
     def __init__(self, source: str, wanted: str | None) -> None:
         if wanted == "cuda" and not torch.cuda.is_available():
             raise Unsupported("This machine has no CUDA device that torch can use.")
-        self.source = source
+        self.source, self._keeps_index = source, wanted is None
         self.target = wanted or (
             "cuda" if source == "cuda" and torch.cuda.is_available() else "cpu"
         )
@@ -82,7 +83,12 @@ class _Move:
             return torch.device(kind)  # what a GPU program keeps on the CPU stays there
         if self.target == "cpu":
             return torch.device("cpu")
-        if kind != "cuda" or index is None or index >= torch.cuda.device_count():
+        if (
+            kind != "cuda"
+            or not self._keeps_index
+            or index is None
+            or index >= torch.cuda.device_count()
+        ):
             index = torch.cuda.current_device()
         return torch.device("cuda", index)
 

@@ -31,7 +31,11 @@ class InvalidInputs(GraphlatheError, ValueError):
 
 def restore(call: FlatCall, folder: Path, signature: Signature) -> "Restored":
     """Wrap the flat function of the bundle in `folder`, starting from its saved buffers."""
-    state = torch.load(folder / STATE_FILE, weights_only=True) if signature.state else []
+
+    def here(storage: Any, saved_on: str) -> Any:
+        return storage.cuda() if saved_on.startswith("cuda") else storage
+
+    state = torch.load(folder / STATE_FILE, here, weights_only=True) if signature.state else []
     return Restored(call, signature, state)
 
 
@@ -46,6 +50,10 @@ class Restored:
         self.call = call
         self.signature = signature
         self._first_state = state
+        uses_gpu = any(
+            x.device == "cuda" for side in (signature.inputs, signature.results) for x in side
+        )
+        self._devices = {"cuda": f"cuda:{torch.cuda.current_device()}"} if uses_gpu else {}
         self.state = [buffer.clone() for buffer in state]
         self._input_tree = _load_tree(signature.input_tree, signature.named_tuples)
         self._output_tree = _load_tree(signature.output_tree, signature.named_tuples)
@@ -120,7 +128,7 @@ class Restored:
         )
         inputs = self.signature.inputs
         if (strided := self._accepted.get(key)) is None:
-            _check(self.signature, leaves)
+            _check(self.signature, leaves, self._devices)
             if len(self._accepted) >= _REMEMBERED_SHAPES:
                 self._accepted.clear()
             strided = self._accepted[key] = [
@@ -151,7 +159,7 @@ class Restored:
             raw, self.signature.results, self._strides, strict=True
         ):
             if result.is_cpu and described.device != "cpu":
-                result = result.to(described.device)
+                result = result.to(self._devices[described.device])
             if not described.writes and result.stride() != strides:
                 result = _with_strides(result, described)
             if (address := result.untyped_storage().data_ptr()) in taken:
@@ -228,9 +236,9 @@ def _load_tree(text: str, named_tuples: dict[str, list[str]]) -> Any:
         stand_ins.forget_parsed_specs()
 
 
-def _check(signature: Signature, leaves: Sequence[Any]) -> None:
+def _check(signature: Signature, leaves: Sequence[Any], devices: dict[str, str]) -> None:
     for described, leaf in zip(signature.inputs, leaves, strict=True):
-        _check_kind(described, leaf)
+        _check_kind(described, leaf, devices.get(str(described.device), described.device))
     sizes = {}
     for name, symbol in signature.symbols.items():
         leaf, place = leaves[symbol.input], signature.inputs[symbol.input].name
@@ -263,7 +271,7 @@ def _check(signature: Signature, leaves: Sequence[Any]) -> None:
             raise InvalidInputs(f"the program was exported for inputs where {named}")
 
 
-def _check_kind(described: Input, leaf: Any) -> None:
+def _check_kind(described: Input, leaf: Any, device: str | None) -> None:
     name, found = described.name, type(leaf).__name__
     if described.kind == "constant":
         same = not isinstance(leaf, Tensor) and leaf == described.value
@@ -276,8 +284,8 @@ def _check_kind(described: Input, leaf: Any) -> None:
         raise InvalidInputs(f"{name} must be a tensor, not {found}")
     elif str(leaf.dtype) != f"torch.{described.dtype}":
         raise InvalidInputs(f"{name} must be torch.{described.dtype}, not {leaf.dtype}")
-    elif leaf.device.type != described.device:
-        raise InvalidInputs(f"{name} must be on {described.device}, not {leaf.device}")
+    elif str(leaf.device) != device:
+        raise InvalidInputs(f"{name} must be on {device}, not {leaf.device}")
     elif leaf.ndim != len(described.shape):
         raise InvalidInputs(f"{name} must have shape {described.shape}, not {list(leaf.shape)}")
 

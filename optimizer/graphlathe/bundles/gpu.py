@@ -15,9 +15,12 @@ MOST_GRAPHS = 8
 _WARM_UP_CALLS = 3
 
 
-def with_float32_math(call: FlatCall, tf32: bool) -> FlatCall:
+def on_current_gpu(call: FlatCall, tf32: bool) -> FlatCall:
+    """Every call then runs on the GPU that is current now, with TF32 on or off."""
+    gpu = torch.cuda.current_device()
+
     def pinned(inputs: list[Any]) -> Sequence[Tensor]:
-        with shared_float32_math(tf32):
+        with torch.cuda.device(gpu), shared_float32_math(tf32):
             return call(inputs)
 
     return pinned
@@ -60,6 +63,7 @@ class Graphed:
                 self.call(list(held))
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # By default, a capture fails if any other thread uses the GPU meanwhile.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             outputs = self.call(list(held))
         return graph, held, outputs

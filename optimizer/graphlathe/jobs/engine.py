@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from graphlathe.archive import validate
 from graphlathe.archive.custom_ops import used_by
 from graphlathe.archive.reader import load_inputs, read
 from graphlathe.archive.writer import write
@@ -94,13 +95,15 @@ def optimize(
     progress = progress or (lambda stage, fraction: None)
     if output is not None:
         check_output(output, [program, inputs])
-    with ExitStack() as cleanup, _settings(parsed):
+    with ExitStack() as cleanup, ExitStack() as device, _settings(parsed):
         folder = Path(tempfile.mkdtemp(prefix="graphlathe-"))
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         progress("load", 0)
         if isinstance(program, ExportedProgram):
             custom_ops = [*custom_ops, *used_by(program)]
         upload, exported_with = _load(program, parsed, folder, limits, custom_ops)
+        if gpus := _gpus_of(upload):
+            device.enter_context(torch.cuda.device(*gpus))
         progress("prepare", 0.1)
         job = _prepare(upload, parsed, inputs, folder, progress, limits)
         job.limits, job.custom_ops = limits, [*custom_ops]
@@ -152,13 +155,22 @@ def _load(
             f"expected an exported program or a path, not {type(program).__name__}; "
             "export a module with torch.export.export(module, args)"
         )
-    loaded = read(program, limits=limits, custom_ops=custom_ops, device=device)
+    # A program that is on some GPU already stays on that one.
+    stays = device == "cuda" and validate(program, limits).device == "cuda"
+    loaded = read(program, limits=limits, custom_ops=custom_ops, device=None if stays else device)
     if device is None and loaded.info.device == "cuda" and not torch.cuda.is_available():
         raise Unsupported(
             "the program was exported on CUDA, and this machine has no CUDA device; "
             "choose target 'cpu' or 'edge' to move it"
         )
     return loaded.program, loaded.info.torch_version
+
+
+def _gpus_of(program: ExportedProgram) -> set[torch.device]:
+    found = {x.device for node in program.graph.nodes for x in tensors_in(node) if x.is_cuda}
+    if len(found) > 1:
+        raise Unsupported("the program spans several GPUs, and only one can be timed")
+    return found
 
 
 def _prepare(
@@ -170,7 +182,7 @@ def _prepare(
     limits: Limits | None,
 ) -> Optimization:
     functional = functionalize(upload)
-    on_cuda = any(tensor.is_cuda for node in upload.graph.nodes for tensor in tensors_in(node))
+    on_cuda = bool(_gpus_of(upload))
     device = "cuda" if on_cuda else "cpu"
     given = (
         load_inputs(inputs, limits) if isinstance(inputs, str | os.PathLike) else list(inputs or ())

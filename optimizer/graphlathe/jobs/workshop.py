@@ -58,6 +58,7 @@ class _Step(BaseModel):
     run: int | None = None
     threads: int
     custom_ops: list[str]
+    gpu: int | None
 
     @property
     def path(self) -> Path:
@@ -80,12 +81,24 @@ def fulfil(
     if not conversions:
         return []
     threads = torch.get_num_threads()
-    steps = [_Step(conversion=c, threads=threads, custom_ops=[*custom_ops]) for c in conversions]
-    command = [__name__, *{conversion.backend for conversion in conversions}]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    on_gpu = any(run.get("device") == "cuda" for each in conversions for run in each.runs)
+    gpu = torch.cuda.current_device() if on_gpu else None
+    steps = [
+        _Step(conversion=c, threads=threads, custom_ops=[*custom_ops], gpu=gpu) for c in conversions
+    ]
+    # CUDA does not survive a fork, and a compiler's modules may start it as they load.
+    command = [
+        __name__,
+        *({conversion.backend for conversion in conversions} if not on_gpu else ()),
+    ]
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    }
+    env |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryFile() as output:
         with closing(ForkServer(command, env, stderr=output)) as server, suppress(ServerDied):
-            _work(server, [*steps], 1 if alone else _room_for(conversions))
+            _work(server, [*steps], 1 if alone else _room_for(conversions, on_gpu))
         output.seek(max(0, output.tell() - 20_000))
         log.debug("%s", output.read().decode(errors="replace"))
 
@@ -123,10 +136,10 @@ def _work(server: ForkServer, waiting: list[_Step], at_once: int) -> None:
                 waiting += _runs(step)
 
 
-def _room_for(conversions: Sequence[Conversion]) -> int:
+def _room_for(conversions: Sequence[Conversion], on_gpu: bool) -> int:
     weights = max((c.program.stat().st_size for c in conversions if c.program), default=0)
     each = _MEMORY_PER_PROCESS + _MEMORY_PER_WEIGHT_BYTE * weights
-    memory = total_memory()
+    memory = min(total_memory(), torch.cuda.mem_get_info()[0]) if on_gpu else total_memory()
     return max(1, min(_MOST_AT_ONCE, torch.get_num_threads(), memory // 2 // each))
 
 
@@ -161,6 +174,8 @@ def _take(line: bytes) -> None:
     step = _Step.model_validate_json(line)
     torch.set_num_threads(step.threads)
     try:
+        if step.gpu is not None:
+            torch.cuda.set_device(step.gpu)
         runs = step.conversion.runs
         outcome = _convert(step) if step.run is None else _run(step, runs[step.run])
     except Exception as error:  # Compilers raise every kind.

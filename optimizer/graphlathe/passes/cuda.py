@@ -1,5 +1,7 @@
 """Rules for NVIDIA GPUs."""
 
+import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,15 +25,17 @@ from graphlathe.ir.nodes import (
 )
 from graphlathe.rewriting.context import Context
 from graphlathe.rewriting.driver import Rules, Trial, applying
+from graphlathe.support.torch_private import has_own_kernel
 
-rules = Rules()
+RULES = Rules()
+_SHAPES = torch.library.Library("aten", "IMPL", "Meta")
 
 # Tensor cores load 16 bytes of channels at a time.
 _ALIGNMENT_BYTES = 16
 _ON_TENSOR_CORES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-@rules.add(Cuda.CHANNEL_PADDING, aten.convolution.default, aten.linear.default)
+@RULES.add(Cuda.CHANNEL_PADDING, aten.convolution.default, aten.linear.default)
 def pad_channels(graph: Graph, node: Node, context: Context) -> Trial | None:
     """Zero input channels meet zero weights, and the added output channels are sliced off."""
     given = arguments(node)
@@ -62,7 +66,7 @@ def pad_channels(graph: Graph, node: Node, context: Context) -> Trial | None:
     return Trial([node], {"padded": padded})
 
 
-@rules.add(Cuda.CUDNN_FUSION, aten.relu.default)
+@RULES.add(Cuda.CUDNN_FUSION, aten.relu.default)
 def fuse_with_cudnn(graph: Graph, node: Node, context: Context) -> Trial | None:
     """relu(conv(x)) and relu(conv(x) + z) are one kernel each."""
     if not context.traits.eager or context.options.portable or dtype(node) not in _ON_TENSOR_CORES:
@@ -82,6 +86,9 @@ def fuse_with_cudnn(graph: Graph, node: Node, context: Context) -> Trial | None:
     else:
         return None
 
+    if _hides_nan(value(node).device, dtype(node)):
+        raise Decline("cuDNN's ReLU turns NaN into a number here")
+
     def fused() -> Node:
         target, residual = aten.cudnn_convolution_relu.default, []
         if other is not None:
@@ -95,8 +102,31 @@ def fuse_with_cudnn(graph: Graph, node: Node, context: Context) -> Trial | None:
     return Trial(list(dict.fromkeys([conv, source, node])), {"cudnn": fused})
 
 
+@cache
+def _hides_nan(device: torch.device, kind: torch.dtype) -> bool:
+    x, weight = (torch.ones(8, 8, n, n, dtype=kind, device=device) for n in (8, 3))
+    x *= math.nan
+    settings = None, [1, 1], [1, 1], [1, 1], 1
+    plain = aten.cudnn_convolution_relu.default(x, weight, *settings)
+    summed = aten.cudnn_convolution_add_relu.default(x, weight, x, 1, *settings)
+    return not (plain.isnan().all() and summed.isnan().all())
+
+
+def _fused_shape(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
+    *_, stride, padding, dilation, groups = rest
+    return torch.convolution(
+        x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups
+    )
+
+
+# Without these, a program that holds the two operators cannot be traced again.
+for _fused in (aten.cudnn_convolution_relu.default, aten.cudnn_convolution_add_relu.default):
+    if not has_own_kernel(_fused, "Meta"):
+        _SHAPES.impl(_fused, _fused_shape)
+
+
 def _alike(first: Node, second: Node) -> bool:
     return (shape(first), dtype(first)) == (shape(second), dtype(second))
 
 
-cuda_rules = applying(rules)
+cuda_rules = applying(RULES)

@@ -40,6 +40,10 @@ def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
     return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), dispatch_key)
 
 
+def has_own_kernel(op: OpOverload, dispatch_key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 

@@ -1,6 +1,9 @@
 """Runs a package from AOTInductor."""
 
+import shutil
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,10 +18,23 @@ def start(folder: Path, details: Details) -> FlatCall:
     """The flat function in `folder`. `details` may hold `device`, `precision` and `cuda_graph`."""
     graphed = details.get("cuda_graph", False)
     # `aoti_load_package` would run the compiler to probe the CPU, which `machine` has checked.
-    # The loader's own locking records CUDA events, which a graph cannot capture.
-    loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / MODEL), "model", graphed, 1, -1)
-    call: FlatCall = loader.run
-    if details.get("device") != "cuda":
+    # Before torch 2.13 it also unpacks into /tmp, whatever TMPDIR says.
+    unpacked = tempfile.TemporaryDirectory(prefix="graphlathe-")
+    shutil.unpack_archive(folder / MODEL, unpacked.name, "zip")
+    library, runners = next(Path(unpacked.name).rglob("*.so")), torch._C._aoti
+    on_gpu = details.get("device") == "cuda"
+    if on_gpu:
+        # The runner's own locking records CUDA events, which a graph cannot capture.
+        settings = f"cuda:{torch.cuda.current_device()}", str(library.parent), graphed
+        runner = runners.AOTIModelContainerRunnerCuda(str(library), 1, *settings)  # type: ignore[call-overload]
+    else:
+        runner = runners.AOTIModelContainerRunnerCpu(str(library), 1)
+
+    def call(inputs: list[Any], keeps_the_files: object = unpacked) -> Any:
+        return runner.run(inputs)
+
+    if not on_gpu:
         return call
-    call = gpu.with_float32_math(call, tf32=details.get("precision") == "tf32")
-    return gpu.Graphed(call) if graphed else call
+    return gpu.on_current_gpu(
+        gpu.Graphed(call) if graphed else call, details.get("precision") == "tf32"
+    )

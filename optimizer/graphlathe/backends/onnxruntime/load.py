@@ -27,9 +27,10 @@ def start(folder: Path, details: Details) -> FlatCall:
     options.log_severity_level = 3
     # Long enough to bridge calls in a loop, and short enough to leave the cores to other work.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
-    session = onnxruntime.InferenceSession(
-        str(folder / MODEL), options, providers=providers(details)
-    )
+    chosen = providers(details)
+    if details.get("device") == "cuda":
+        chosen[0][1]["device_id"] = torch.cuda.current_device()
+    session = onnxruntime.InferenceSession(str(folder / MODEL), options, providers=chosen)
     if details.get("device") == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
         raise Unsupported("ONNX Runtime cannot use the GPU here: install onnxruntime-gpu")
     names = [given.name for given in session.get_inputs()]

@@ -26,7 +26,7 @@ def start(folder: Path, details: Details) -> FlatCall:
         raise InvalidProgram(f"the manifest's wiring is damaged: {error}") from None
     call: FlatCall = _Wired(folder, wiring)
     if any(step.device == "cuda" for step in wiring.steps):
-        call = gpu.with_float32_math(call, wiring.tf32)
+        call = gpu.on_current_gpu(call, wiring.tf32)
     return call
 
 

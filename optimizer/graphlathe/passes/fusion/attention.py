@@ -41,6 +41,7 @@ _MOST_STEPS = 8
 # No score of finite operands comes near this, so one that is set to it has no weight left.
 _HIDDEN = -1e30
 _FARTHEST = 32
+_LANES = 16
 
 
 @RULES.add(Fusion.ATTENTION, aten.matmul.default)
@@ -75,9 +76,14 @@ def attention(graph: Graph, node: Node, context: Context) -> Node | None:
     operands = map(rank_four, (query, graph.move_axis(keys, -1, -2), values))
     result = graph.call(_ATTENTION, *operands, mask and rank_four(mask), scale=scale)
     result = graph.reshape(result, shape(node))
-    if mask and held is None and not safe:
-        # The operator gives zeros for a row that is all hidden, where softmax gives NaN.
-        top = graph.call(aten.amax.default, mask, [-1], True)
+    # The operator gives zeros where softmax gives NaN: for a row that is all hidden and, among
+    # fewer keys than a vector holds, for one that is all NaN.
+    suspects = [(mask, [-1])] if mask and held is None and not safe else []
+    length = shape(softmax)[-1]
+    if context.traits.eager and not mask and not (isinstance(length, int) and length >= _LANES):
+        suspects += [(query, [-1]), (keys, [-2, -1])]
+    for x, axes in suspects:
+        top = graph.call(aten.amax.default, x, axes, True)
         result = graph.call(aten.add.Tensor, result, graph.call(aten.mul.Tensor, top, 0))
     return result
 
@@ -218,7 +224,9 @@ def constant_mask(graph: Graph, node: Node, context: Context) -> Node | None:
     if mask is None or (held := known(mask)) is None or not held.numel():
         return None
     held = held[tuple(slice(1 if stride == 0 else None) for stride in held.stride())]
-    if held.all() if held.dtype == torch.bool else not held.any():
+    # With no mask, PyTorch's kernel hides NaN among fewer keys than a vector holds.
+    few = context.traits.eager and graph.tuned(shape(operand(node, 1))[-2]) < _LANES
+    if not few and (held.all() if held.dtype == torch.bool else not held.any()):
         return graph.again(node, attn_mask=None)
     if held.dtype != torch.bool or held.shape[-1] != shape(mask)[-1] or not held.any(-1).all():
         return None

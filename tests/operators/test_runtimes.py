@@ -1,0 +1,123 @@
+"""Each runtime gives PyTorch's answer, or raises, or is left out of the race."""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import graphlathe
+from graphlathe import GraphlatheError
+from graphlathe.backends.conforming import conform
+from graphlathe.backends.protocol import backend_of
+from graphlathe.backends.trust import Trust
+from graphlathe.bundles.calling import InvalidInputs, Restored
+from graphlathe.catalog.runtimes import RUNTIMES
+from tests.engine.harness import Net
+from tests.operators.differential import RANK, all_trials, built, compare, program_of
+from tests.support import require_program
+
+COMPILED = ["onnxruntime", "openvino", "aoti"]
+TABLED = [name for name, row in RUNTIMES.items() if backend_of(row).operators()]
+
+
+@pytest.fixture(scope="module")
+def drawn():
+    """`benchmarks.operators` tries them all."""
+    draw = random.Random(int(os.environ.get("GRAPHLATHE_TEST_SEED", 0)))
+    usual = [t for t in all_trials() if t.dtype in (torch.float32, torch.int64)]
+    return [trial for trial in draw.sample(usual, 90) if trial.node]
+
+
+@pytest.mark.parametrize("name", TABLED)
+def test_the_table_holds_on_a_seeded_sample(name, drawn):
+    require_program("g++")
+    backend = backend_of(RUNTIMES[name])
+    table = backend.operators()
+    trials = [trial for trial in drawn if table.trust(trial.node) not in (Trust.OUT, Trust.SMALL)]
+    for trial in trials:
+        trial.bits = table.integer_bits
+    flat = program_of(trials)
+    conform(flat, table)
+    found = compare(trials, Restored(built(backend, flat), flat.signature))
+    promised = [table.trust(trial.node) for trial in trials]
+    promised = [Trust.FINITE if level is Trust.RESPELLED else level for level in promised]
+    broken = [
+        (trial.entries, why)
+        for trial, (level, why), least in zip(trials, found, promised, strict=True)
+        if RANK(level) > RANK(least)
+    ]
+    assert len(trials) > 30 and not broken
+
+
+def on(runtime, function, *inputs, **parts):
+    require_program("g++")
+    program = torch.export.export(Net(function, **parts), inputs)
+    options = {"format": RUNTIMES[runtime].format, "runtimes": [runtime], "tuning_seconds": 0}
+    return graphlathe.optimize(program, **options).module()
+
+
+@pytest.mark.parametrize("runtime", COMPILED)
+def test_guards_poles_and_centres(runtime):
+    def function(s, x, y, z, w, far):
+        poles = (x + 1e-8).log(), (y + 1 + 1e-8).log(), F.logsigmoid(z), z.sigmoid().log()
+        return *poles, (x + 1e-10).log1p(), (w / 3).floor(), w * 1.000001, s.f((far - 5000) / 0.1)
+
+    layer = nn.Linear(4, 4)
+    run = on(runtime, function, *torch.rand(5, 4).clone().unbind(), f=layer)
+    given = [torch.full((4,), number) for number in (0.0, -1.0, -20.0, 41.999996, 5000.25)]
+    with torch.no_grad():
+        expected = Net(function, f=layer)(*given)
+    assert expected[0][0].item() == pytest.approx(-18.420681) and expected[2][0] == -20
+    torch.testing.assert_close(run(*given), expected, rtol=5e-7, atol=0)
+
+
+def divisions(s, n, m, x):
+    return torch.div(n, 7, rounding_mode="floor"), m % 7, -m // 7, x // 0.1
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "aoti"])
+def test_divisions_are_exact(runtime):
+    run = on(runtime, divisions, torch.tensor([9]), torch.tensor([5]), torch.rand(1))
+    results = run(torch.tensor([1700000003]), torch.tensor([123456789]), torch.ones(1))
+    assert [result.item() for result in results] == [242857143, 1, -17636685, 9]
+
+
+def test_a_runtime_that_would_be_wrong_is_out_with_its_reason():
+    program = torch.export.export(Net(lambda s, n: n % 7), (torch.tensor([9]),))
+    result = graphlathe.optimize(program, format="onnx", tuning_seconds=0)
+    reasons = [found.failure for found in result.report.candidates if found.runtime == "openvino"]
+    assert reasons and all("not exact" in reason for reason in reasons)
+    assert result.module()(torch.tensor([123456789])).item() == 1
+    with pytest.raises(GraphlatheError, match="erfinv in float32"):
+        on("openvino", lambda s, x: x.erfinv(), torch.rand(3))
+
+
+@pytest.mark.parametrize("runtime", COMPILED)
+def test_what_pytorch_refuses_raises(runtime):
+    def function(s, ids, at, divisor):
+        torch._assert_async((divisor > -1).all(), "the divisor is negative")
+        return s.table(ids[1:]), s.table.weight[at + 1], s.table.weight[0, 0].long() // divisor
+
+    ones = torch.ones(3, dtype=torch.int64)
+    run = on(runtime, function, ones, ones.clone(), ones.clone(), table=nn.Embedding(9, 2))
+    assert run(torch.tensor([99, 0, 8]), -10 * ones, ones)[0].shape == (2, 2)
+    for inputs, words in [
+        ((9 * ones, ones, ones), "embedding in table is outside its table"),
+        ((-ones, ones, ones), "outside its table"),
+        ((ones, 8 * ones, ones), "outside its table"),
+        ((ones, -11 * ones, ones), "outside its table"),
+        ((ones, ones, 0 * ones), "divides an integer by zero"),
+        ((ones, ones, -ones), "the divisor is negative"),
+    ]:
+        with pytest.raises(InvalidInputs, match=words):
+            run(*inputs)
+
+
+def test_a_nan_that_the_program_makes_is_passed_on():
+    run = on("openvino", lambda s, x: (x.log().relu(), x.sqrt().amax(0)), torch.rand(2) + 1)
+    passed, largest = run(torch.tensor([-1.0, 1]))
+    assert math.isnan(passed[0]) and passed[1] == 0 and math.isnan(largest)
