@@ -8,20 +8,33 @@ x-settings: &settings
   # A name without a value is passed on only if .env sets it.
   AWS_ENDPOINT_URL:
   AWS_REGION:
+  AWS_DEFAULT_REGION:
   AWS_ACCESS_KEY_ID:
   AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
   GRAPHLATHE_MAX_UPLOAD_SIZE:
+  GRAPHLATHE_PROJECT_QUOTA:
   GRAPHLATHE_MAX_OPEN_UPLOADS:
   GRAPHLATHE_MAX_QUEUED_JOBS:
   GRAPHLATHE_REQUESTS_PER_SECOND:
+  GRAPHLATHE_STALL_SECONDS:
   GRAPHLATHE_LIMITS:
+  GRAPHLATHE_LIMITS__EXPANDED_BYTES:
+  GRAPHLATHE_LIMITS__ENTRIES:
+  GRAPHLATHE_LIMITS__GRAPH_BYTES:
+  GRAPHLATHE_LIMITS__NODES:
+  GRAPHLATHE_LIMITS__NESTING:
+  GRAPHLATHE_LIMITS__TENSOR_BYTES:
   GRAPHLATHE_RETENTION_DAYS:
   GRAPHLATHE_JOB_SECONDS:
   GRAPHLATHE_JOB_MEMORY:
+  GRAPHLATHE_JOB_DISK:
   GRAPHLATHE_MAX_ATTEMPTS:
   GRAPHLATHE_LEASE_SECONDS:
+  GRAPHLATHE_SHUTDOWN_SECONDS:
   GRAPHLATHE_CUSTOM_OPS:
   GRAPHLATHE_SANDBOX:
+  GRAPHLATHE_SANDBOX_READ_PATHS:
   GRAPHLATHE_LOG_FORMAT:
 
 x-process: &process
@@ -29,7 +42,7 @@ x-process: &process
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
-  stop_grace_period: 40s
+  stop_grace_period: ${GRAPHLATHE_SHUTDOWN_SECONDS:-20}s20s # The two add up.
   environment: *settings
   depends_on:
     migrate: {condition: service_completed_successfully}
@@ -73,8 +86,12 @@ services:
     build: {context: ., target: api}
     command: [graphlathe, migrate]
     restart: "no"
+    # It alone gets all of .env, so that a misspelled setting stops the start and is named.
+    env_file: [{path: .env, required: false}]
+    volumes: [artifacts:/artifacts]
     depends_on:
       postgres: {condition: service_healthy}
+      s3: {condition: service_healthy, required: false}
 
   api:
     <<: *process
@@ -85,7 +102,7 @@ services:
       <<: *settings
       GRAPHLATHE_API_KEY: ${GRAPHLATHE_API_KEY:?set it in .env}
       GRAPHLATHE_METRICS_TOKEN:
-      GRAPHLATHE_SESSION_SECRET:
+      GRAPHLATHE_ROOT_PATH:
       GRAPHLATHE_SECURE_COOKIES:
     volumes: [api:/data, artifacts:/artifacts]
     healthcheck:

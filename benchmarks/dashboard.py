@@ -27,6 +27,7 @@ jsonb_populate_record(real, jsonb_build_object(
     'status', CASE WHEN n % 20 = 7 THEN 'failed' ELSE 'succeeded' END,
     'target', (ARRAY['cpu', 'cuda', 'edge'])[n % 3 + 1],
     'hardware', 'A processor with a long name (family 6, model ' || n / 200 % 4 || ')',
+    'setup', substr(md5(n % 3 || ' ' || n / 200 % 4), 1, 16),
     'speedup', 1 + random() * 2, 'latency_after_ms', 3 + random() * 7,
     'queue_seconds', random() * 5, 'run_seconds', 20 + random() * 60)) AS copy
 WHERE real.id = '{job}';
@@ -50,12 +51,14 @@ AGGREGATES = [
     "/v1/metrics/timeseries?interval=week&tag=team-a",
     "/v1/metrics/passes",
     "/",
+    "/?tag=nightly",
     "/models",
 ]
 LOOKUPS = [
     "/v1/metrics/history?model=model-1",
     "/v1/metrics/compare?first={job}&second={other}",
     "/activity",
+    "/state",
     "/jobs",
     "/jobs?tag=team-a",
     "/jobs?status=failed",
@@ -96,10 +99,8 @@ def main() -> None:
             service = open_service(Path(folder), database_url=url)
             [project] = list_projects(service.engine)
             report = make_report(graphs={"before": graph(500), "after": graph(300)})
-            options = report.options.model_dump(mode="json")
             job, other = (
-                add_job(service, project.id, report, "model-1", options=options, device="none")
-                for _ in range(2)
+                add_job(service, project.id, report, "model-1", device="none") for _ in range(2)
             )
             deep = f"{int((time.time() - 150 * few) * 1e6)}-0"  # Halfway down the list.
 

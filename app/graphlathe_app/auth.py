@@ -5,20 +5,25 @@ A route takes `caller: Caller` and `service: CurrentService`. Unsafe methods nee
 
 import time
 from dataclasses import dataclass
-from typing import Annotated
+from datetime import UTC, datetime
+from typing import Annotated, Any
 
-from fastapi import Depends, Request
+from fastapi import Depends, Request, Response
 from fastapi.security import HTTPBearer
 from sqlalchemy import bindparam, or_, select
 
 from graphlathe_app.errors import Forbidden, RateLimited, Unauthorized
 from graphlathe_app.service import Service
+from graphlathe_app.store import access
 from graphlathe_app.store.access import digest
 from graphlathe_app.store.database import Record
-from graphlathe_app.store.tables import keys, projects
+from graphlathe_app.store.tables import keys, projects, sessions
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
+_SESSION_KEY = select(sessions.c.key_id).where(
+    sessions.c.digest == bindparam("session"), sessions.c.expires_at > bindparam("now")
+)
 # Read on every request, so that revoking a key takes effect at once, on sessions too.
 KEY_QUERY = (
     select(
@@ -28,7 +33,7 @@ KEY_QUERY = (
         projects.c.name.label("project_name"),
     )
     .join_from(keys, projects)
-    .where(or_(keys.c.digest == bindparam("digest"), keys.c.id == bindparam("key_id")))
+    .where(or_(keys.c.digest == bindparam("digest"), keys.c.id == _SESSION_KEY.scalar_subquery()))
     .where(keys.c.revoked_at.is_(None))
 )
 
@@ -59,19 +64,32 @@ class RateLimit:
         self._full_at[key_id] = full_at + 1 / self.per_second
 
 
+def _credential(key: str = "", session: str = "") -> dict[str, Any]:
+    """The parameters of `KEY_QUERY`."""
+    digests = {"digest": key and digest(key), "session": session and digest(session)}
+    return digests | {"now": datetime.now(UTC)}
+
+
+def _cookie(request: Request) -> str:
+    """Browsers share cookies between a host's ports, so each service has a name of its own."""
+    address = f"{request.app.state.service_id} {request.headers.get('host')}"
+    return f"graphlathe_{digest(address)[:12]}"
+
+
 class _Credential(HTTPBearer):
-    async def __call__(self, request: Request) -> dict[str, str]:  # type: ignore[override]
-        """The parameters of `KEY_QUERY`."""
+    async def __call__(self, request: Request) -> dict[str, Any]:  # type: ignore[override]
         if bearer := await super().__call__(request):
-            return {"digest": digest(bearer.credentials.strip()), "key_id": ""}
-        if "authorization" not in request.headers and (key_id := request.session.get("key_id")):
+            return _credential(key=bearer.credentials.strip())
+        if "authorization" not in request.headers and (
+            token := request.cookies.get(_cookie(request))
+        ):
             if request.method not in SAFE_METHODS:
                 require_same_origin(request)
-            return {"digest": "", "key_id": key_id}
+            return _credential(session=token)
         raise Unauthorized("Send a key in the header `Authorization: Bearer KEY`.")
 
 
-Credential = Annotated[dict[str, str], Depends(_Credential(scheme_name="key", auto_error=False))]
+Credential = Annotated[dict[str, Any], Depends(_Credential(scheme_name="key", auto_error=False))]
 
 
 def require_same_origin(request: Request) -> None:
@@ -90,10 +108,11 @@ def admit(request: Request, row: Record | None) -> Principal:
     if row is None:
         raise Unauthorized("The key is unknown or has been revoked.")
     request.app.state.rate_limit.spend(row.key_id)
+    request.state.admitted = True  # From here on, the server lets the request take its time.
     return Principal(row.key_id, row.key_project_id, row.project_name, row.read_only)
 
 
-def _identify(request: Request, credential: dict[str, str]) -> Principal:
+def _identify(request: Request, credential: dict[str, Any]) -> Principal:
     with request.app.state.service.engine.connect() as connection:
         return admit(request, connection.execute(KEY_QUERY, credential).first())
 
@@ -105,17 +124,32 @@ def authenticate(request: Request, credential: Credential) -> Principal:
     return caller
 
 
-def sign_in(request: Request, key: str) -> Principal:
-    """Start a cookie session. This reads the database, so call it from a plain `def` route."""
-    require_same_origin(request)
-    caller = _identify(request, {"digest": digest(key.strip()), "key_id": ""})
-    request.session["key_id"] = caller.key_id
-    return caller
+def _set_cookie(request: Request, response: Response, token: str, seconds: float) -> None:
+    settings = request.app.state.service.settings
+    response.set_cookie(
+        _cookie(request),
+        token,
+        max_age=int(seconds),
+        path=settings.root_path or "/",
+        secure=settings.secure_cookies,
+        httponly=True,
+    )
 
 
-def sign_out(request: Request) -> None:
+def sign_in(request: Request, response: Response, key: str) -> None:
+    """Start a session. This uses the database, so call it from a plain `def` route."""
     require_same_origin(request)
-    request.session.clear()
+    caller = _identify(request, _credential(key=key.strip()))
+    sign_out(request, Response())  # Or a copy of the cookie that this replaces would live on.
+    token = access.start_session(request.app.state.service.engine, caller.key_id)
+    _set_cookie(request, response, token, access.SESSION_LIFE.total_seconds())
+
+
+def sign_out(request: Request, response: Response) -> None:
+    require_same_origin(request)
+    if token := request.cookies.get(_cookie(request)):
+        access.end_session(request.app.state.service.engine, token)
+    _set_cookie(request, response, "", 0)
 
 
 async def _service(request: Request) -> Service:

@@ -1,8 +1,7 @@
 """Turns every failure into the one error format, and describes it in OpenAPI."""
 
-import errno
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -16,7 +15,9 @@ from starlette.requests import ClientDisconnect
 from graphlathe.errors import GraphlatheError, LimitExceeded
 from graphlathe.resources import Problem
 from graphlathe.support.wording import dotted, mistakes
+from graphlathe_app import disk
 from graphlathe_app.errors import InvalidRequest, Refusal, StorageFull, Unavailable
+from graphlathe_app.store import database
 
 log = logging.getLogger(__name__)
 
@@ -39,33 +40,50 @@ def respond(
     return Response(body, status, headers, media_type="application/json")
 
 
-async def _handle(request: Request, error: Exception) -> Response:
-    if isinstance(error, exc.OperationalError | exc.InterfaceError | exc.TimeoutError):
-        log.error("The database is unavailable: %s", error)
-        error = Unavailable("The database cannot be reached. Try again shortly.")
-    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+def _explain(request: Request, error: Exception) -> tuple[int, str, str, Mapping[str, str] | None]:
+    """The status, code, message and headers that a failure is answered with."""
+    if database.is_full(error) or (isinstance(error, OSError) and disk.ran_out(error)):
         error = StorageFull("The service's disk is full. Nothing was stored.")
+    elif isinstance(error, exc.OperationalError | exc.InterfaceError | exc.TimeoutError):
+        log.error("The database is unavailable: %s", error)
+        error = Unavailable("The database is busy or cannot be reached. Try again shortly.")
     match error:
         case Refusal():
-            return respond(error.status, error.code, str(error), error.headers)
+            return error.status, error.code, str(error), error.headers
         case GraphlatheError():
-            return respond(413 if isinstance(error, LimitExceeded) else 422, error.code, str(error))
+            return 413 if isinstance(error, LimitExceeded) else 422, error.code, str(error), None
         case RequestValidationError():
             text = mistakes(error, lambda place: dotted(place[1:] or place))
-            return respond(422, InvalidRequest.code, text)
+            return 422, InvalidRequest.code, text, None
         case HTTPException(status_code=400):
-            return respond(422, InvalidRequest.code, str(error.detail))
+            return 422, InvalidRequest.code, str(error.detail), None
         case HTTPException():
             status = HTTPStatus(error.status_code)
             code = LimitExceeded.code if status == 413 else status.name.lower()
-            return respond(error.status_code, code, str(error.detail), error.headers)
+            text = "Nothing is at this address." if status == 404 else str(error.detail)
+            return error.status_code, code, text, error.headers
         case ClientDisconnect():
-            return respond(422, InvalidRequest.code, "The request ended before its body did.")
+            return 422, InvalidRequest.code, "The request ended before its body did.", None
     log.error("%s %s failed", request.method, request.url.path, exc_info=error)
-    return respond(500, "internal_error", "The service failed. Its log has the cause.")
+    return 500, "internal_error", "The service failed. Its log has the cause.", None
 
 
-def install(app: FastAPI) -> None:
+def _from_a_person(request: Request) -> bool:
+    """Whether a browser would show the answer. Some programs also say that they accept HTML."""
+    in_api = request.url.path.startswith(f"{request.app.root_path}/v1/")
+    navigating = request.headers.get("sec-fetch-dest") == "document"
+    return navigating or (not in_api and "text/html" in request.headers.get("accept", ""))
+
+
+def install(app: FastAPI, page: Callable[[Request, int, str], Response]) -> None:
+    """`page` shows a status and a message to a person."""
+
+    async def handle(request: Request, error: Exception) -> Response:
+        status, code, message, headers = _explain(request, error)
+        if _from_a_person(request):
+            return page(request, status, message)
+        return respond(status, code, message, headers)
+
     for kind in (
         GraphlatheError,
         RequestValidationError,
@@ -75,4 +93,4 @@ def install(app: FastAPI) -> None:
         OSError,
         Exception,
     ):
-        app.add_exception_handler(kind, _handle)
+        app.add_exception_handler(kind, handle)

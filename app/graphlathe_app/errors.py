@@ -53,6 +53,10 @@ class TooLarge(Refusal):
     status, code = 413, "limit_exceeded"
 
 
+class OverQuota(TooLarge):
+    """The project has used up its storage quota."""
+
+
 class BadRange(Refusal):
     """The range starts past the end of the file."""
 
@@ -88,6 +92,12 @@ class Unavailable(Refusal):
 
     status, code = 503, "unavailable"
     headers: ClassVar = {"Retry-After": "2"}
+
+
+class NotReady(Unavailable):
+    """A disk is full, or the database or the artifact store cannot be reached."""
+
+    code = "storage_full"
 
 
 class StorageFull(Refusal):

@@ -21,5 +21,5 @@ def configure(settings: Settings) -> None:
     handler.setFormatter(formatter)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    for package in ("graphlathe_app", "graphlathe_workers"):
+    for package in ("graphlathe_app", "graphlathe_workers", "graphlathe_migrations"):
         logging.getLogger(package).setLevel(logging.INFO)

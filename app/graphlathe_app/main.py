@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CollectorRegistry, ProcessCollector
-from starlette.middleware.sessions import SessionMiddleware
 
 from graphlathe import __version__
 from graphlathe_app import dashboard, error_responses, errors, uploads
@@ -47,6 +46,7 @@ def create_app(service: Service, wake_worker: Callable[[], None] | None = None) 
         version=__version__,
         description=DESCRIPTION,
         redoc_url=None,
+        root_path=settings.root_path,
         lifespan=_housekeeping,
         generate_unique_id_function=lambda route: route.name,
     )
@@ -59,6 +59,7 @@ def create_app(service: Service, wake_worker: Callable[[], None] | None = None) 
             wake_worker()
 
     app.state.service = service
+    app.state.service_id = access.service_id(service.engine)
     app.state.reader = connect(service.engine.url, polling=True)
     app.state.fleet = fleet.Recent()
     app.state.celery = celery
@@ -69,15 +70,8 @@ def create_app(service: Service, wake_worker: Callable[[], None] | None = None) 
     app.state.registry.register(health.QueueCollector(service.engine))
     ProcessCollector(registry=app.state.registry)
 
-    error_responses.install(app)
-    secret = settings.session_secret
-    app.add_middleware(
-        SessionMiddleware,
-        secret_key=secret.get_secret_value() if secret else access.session_secret(service.engine),
-        session_cookie="graphlathe_session",
-        https_only=settings.secure_cookies,
-    )
-    app.add_middleware(Frame, registry=app.state.registry)
+    error_responses.install(app, dashboard.problem_page)
+    app.add_middleware(Frame, registry=app.state.registry, root_path=settings.root_path)
 
     for router in (
         jobs.router,
@@ -99,6 +93,7 @@ async def _housekeeping(app: FastAPI) -> AsyncIterator[None]:
     sweeper.repeat(
         lambda: sweeper.sweep(service), min(service.settings.lease_seconds / 3, 10), stop
     )
+    uploads.drop_abandoned(service.settings)
     sweeper.repeat(lambda: uploads.drop_abandoned(service.settings), 600, stop)
     yield
     stop.set()

@@ -18,8 +18,8 @@ _METHODS = (*SAFE_METHODS, "POST", "PATCH", "PUT", "DELETE")
 
 
 class Frame:
-    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
-        self.app = app
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry, root_path: str) -> None:
+        self.app, self.root_path = app, root_path
         labels = ["method", "route"]
         self.requests = Counter(
             "graphlathe_requests", "Requests answered.", [*labels, "status"], registry=registry
@@ -32,6 +32,12 @@ class Frame:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         started, received = time.perf_counter(), 0
+        # A proxy may pass its sub-path on or strip it. Starlette needs it there.
+        if not f"{scope['path']}/".startswith(f"{self.root_path}/"):
+            scope["path"] = self.root_path + scope["path"]
+        elif scope["path"] == self.root_path:
+            scope["path"] += "/"
+        path = scope["path"].removeprefix(self.root_path)
 
         # FastAPI reads a JSON body whole, and before it checks the key.
         async def capped() -> Message:
@@ -44,7 +50,7 @@ class Frame:
         async def observed(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = [*message.get("headers", ())]
-                if scope["path"].startswith("/v1/"):
+                if path.startswith("/v1/"):
                     headers += [(b"x-content-type-options", b"nosniff")]
                     headers += [(b"cache-control", b"no-store")]
                 message["headers"] = headers
@@ -54,7 +60,7 @@ class Frame:
         if "\0" in scope["path"] or b"%00" in scope["query_string"]:
             refusal = respond(422, InvalidRequest.code, "The URL holds a NUL character.")
             return await refusal(scope, receive, observed)
-        streamed = scope["path"].startswith(_STREAMED)
+        streamed = path.startswith(_STREAMED)
         return await self.app(scope, receive if streamed else capped, observed)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:

@@ -1,11 +1,15 @@
 """Runs the API on uvicorn, and makes a new service's first key."""
 
+import asyncio
 import gc
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from shlex import quote
 from types import FrameType
+from urllib.parse import quote as percent_encoded
 
 import uvicorn
 from fastapi import FastAPI
@@ -21,11 +25,11 @@ def key_file(service: Service) -> Path:
     return service.settings.data_dir / "api-key"
 
 
-def ensure_first_key(service: Service) -> str | None:
-    """Admit `GRAPHLATHE_API_KEY`, or make a key if there has never been one and return it."""
+def ensure_first_key(service: Service) -> None:
+    """Admit `GRAPHLATHE_API_KEY`, or make a key if there has never been one."""
     given = service.settings.api_key
     if not given and access.list_keys(service.engine):
-        return None
+        return
     key = given.get_secret_value().strip() if given else access.new_key()
     if not (key and key.isascii() and key.isprintable()):
         raise GraphlatheError("GRAPHLATHE_API_KEY must be printable ASCII.")
@@ -37,7 +41,21 @@ def ensure_first_key(service: Service) -> str | None:
         access.create_project(service.engine, access.DEFAULT_PROJECT)
     with suppress(Conflict):  # Known already, and if it was revoked it stays so.
         access.create_key(service.engine, access.DEFAULT_PROJECT, "from serve", key=key)
-    return None if given else key
+
+
+def ways_in(service: Service, url: str) -> list[str]:
+    """The lines that tell whoever started the service how to sign in."""
+    given, file = service.settings.api_key, key_file(service)
+    key = given.get_secret_value() if given else file.read_text() if file.exists() else ""
+    live = {row.digest for row in access.list_keys(service.engine) if not row.revoked_at}
+    if access.digest(key := key.strip()) not in live:
+        return [f"Sign in:  {url}/login, with a key from `graphlathe keys create`"]
+    if given and not sys.stdout.isatty():  # A log is collecting this.
+        return [f"Sign in:  {url}/login, with the key in GRAPHLATHE_API_KEY"]
+    lines = [f"Sign in:  {url}/login#key={percent_encoded(key, safe='')}"]
+    if not given:
+        lines += [f"The key:  export GRAPHLATHE_API_KEY=$(cat {quote(str(file))})"]
+    return lines
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -48,10 +66,30 @@ def listen(host: str, port: int) -> socket.socket:
         raise GraphlatheError(f"Cannot listen on {host}:{port}: {error.strerror}") from None
 
 
-class _BoundedHeaders(HttpToolsProtocol):
-    """Uvicorn's fast parser would otherwise buffer a request's head without end."""
+class _Bounded(HttpToolsProtocol):
+    """Uvicorn would otherwise buffer a request's head, and wait for a request, without end."""
 
+    seconds: float  # For each request to show a key or be answered.
     _head: int | None = 0
+    _clock: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._clock = self.loop.call_later(self.seconds, self._drop_unless_admitted)
+
+    def on_response_complete(self) -> None:
+        self._clock.cancel()
+        self._clock = self.loop.call_later(self.seconds, self._drop_unless_admitted)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._clock.cancel()
+        super().connection_lost(exc)
+
+    def _drop_unless_admitted(self) -> None:
+        cycle = self.cycle
+        if not cycle or cycle.response_complete or "admitted" not in cycle.scope["state"]:
+            self.transport.abort()
 
     def data_received(self, data: bytes | memoryview) -> None:
         if self._head is not None:
@@ -80,6 +118,9 @@ def run(app: FastAPI, listener: socket.socket, on_stop: Callable[[], None] | Non
             if on_stop:
                 on_stop()
 
+    class Protocol(_Bounded):
+        seconds = app.state.service.settings.stall_seconds
+
     # Otherwise each full collection walks all that was imported, and stalls a request for it.
     gc.freeze()
     config = uvicorn.Config(
@@ -87,7 +128,7 @@ def run(app: FastAPI, listener: socket.socket, on_stop: Callable[[], None] | Non
         log_config=None,
         access_log=False,
         server_header=False,
-        http=_BoundedHeaders,
+        http=Protocol,
         ws="none",
         timeout_graceful_shutdown=10,
     )

@@ -1,9 +1,11 @@
 """The connections that one process of the service holds."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from sqlalchemy import Engine
+from sqlalchemy import Engine, event
 
+from graphlathe_app import disk
 from graphlathe_app.settings import Settings
 from graphlathe_app.store import database
 from graphlathe_app.store.artifacts import Artifacts
@@ -19,6 +21,10 @@ class Service:
     def open(cls, settings: Settings) -> "Service":
         settings.folder()
         if not settings.database_url:
-            # It holds the secret that signs cookies, and others may be able to read the folder.
+            # Others may be able to read the folder.
             (settings.data_dir / "graphlathe.db").touch(0o600)
-        return cls(settings, database.connect(settings.database), Artifacts(settings.storage))
+        engine = database.connect(settings.database)
+        if engine.dialect.name == "sqlite":
+            spare = Path(f"{engine.url.database}.spare")
+            event.listen(engine, "begin", lambda _: disk.tend_spare(spare))
+        return cls(settings, engine, Artifacts(settings.storage, settings.stall_seconds))

@@ -15,23 +15,48 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
+from graphlathe.resources import Upload
+from graphlathe_app import disk, ownership
 from graphlathe_app.errors import InvalidRequest, NotFound, OutOfStep, TooLarge
+from graphlathe_app.service import Service
 from graphlathe_app.settings import Settings
+from graphlathe_app.store import blobs, quota
 from graphlathe_app.store.database import new_id
 
 _BATCH = 4 * 2**20
-_SILENT_SECONDS = 60
 _KEPT_SECONDS = 24 * 3600
 _FORM_OVERHEAD = 2**16
+_WHOLE = ".whole"  # Marks a file that comes in one request, and so cannot be resumed.
 NO_SUCH_UPLOAD = "This project has no open upload with that id."
 
 
-def require_size(settings: Settings, size: int) -> None:
-    if size > settings.max_upload_size:
-        raise TooLarge(
-            f"The file is past the upload limit of {settings.max_upload_size.human_readable()} "
-            "(GRAPHLATHE_MAX_UPLOAD_SIZE)."
-        )
+class Allowance:
+    """How large one upload may grow. Making it reads the database."""
+
+    def __init__(self, service: Service, project_id: str, own: Path | None = None) -> None:
+        self._service, self._project_id = service, project_id
+        self.settings = service.settings
+        others = _unfinished(self.settings, project_id)
+        self._on_the_way = sum(size for path, size in others.items() if path != own)
+        self._count()
+
+    def _count(self) -> None:
+        with self._service.engine.connect() as connection:
+            stored, self._quota = quota.standing(connection, self.settings, self._project_id)
+        self._used = stored + self._on_the_way
+
+    def require(self, size: int, unwritten: int) -> None:
+        """Raise unless the file may have `size` bytes, some of which are yet to be written."""
+        if size > (largest := self.settings.max_upload_size):
+            raise TooLarge(
+                f"The file is past the upload limit of {largest.human_readable()} "
+                "(GRAPHLATHE_MAX_UPLOAD_SIZE)."
+            )
+        if self._used + size > self._quota or unwritten > disk.room(self.settings.data_dir):
+            blobs.collect(self._service)  # What was just deleted should not count.
+            self._count()
+            quota.require(self._used + size, self._quota)
+            disk.require_room(self.settings.data_dir, unwritten)
 
 
 def location(settings: Settings, project_id: str, upload_id: str) -> Path:
@@ -40,16 +65,47 @@ def location(settings: Settings, project_id: str, upload_id: str) -> Path:
     return settings.folder("uploads") / f"{project_id}.{upload_id}"
 
 
-def begin(settings: Settings, project_id: str) -> str:
-    upload_id = new_id()
-    path = location(settings, project_id, upload_id)
-    if len(list(path.parent.glob(f"{project_id}.*"))) >= settings.max_open_uploads:
+def _unfinished(settings: Settings, project_id: str = "[!.]*") -> dict[Path, int]:
+    """The size of each, after dropping those whose one request died with its process."""
+    sizes = {}
+    for path in settings.folder("uploads").glob(f"{project_id}.*"):
+        with suppress(FileNotFoundError):
+            if path.suffix == _WHOLE and ownership.orphaned(path):
+                path.unlink()
+            else:
+                sizes[path] = path.stat().st_size
+    return sizes
+
+
+def resumable(settings: Settings, project_id: str) -> list[Upload]:
+    found = _unfinished(settings, project_id).items()
+    return [Upload(id=p.suffix[1:], offset=size) for p, size in sorted(found) if p.suffix != _WHOLE]
+
+
+def _require_slot(settings: Settings, project_id: str) -> None:
+    if len(_unfinished(settings, project_id)) >= settings.max_open_uploads:
         raise TooLarge(
             f"This project is at its limit of {settings.max_open_uploads} unfinished uploads "
-            "(GRAPHLATHE_MAX_OPEN_UPLOADS). Each is kept for a day."
+            "(GRAPHLATHE_MAX_OPEN_UPLOADS). Each is kept for a day; `GET /v1/uploads` lists them."
         )
-    path.touch(0o600)
+
+
+def begin(settings: Settings, project_id: str) -> str:
+    _require_slot(settings, project_id)
+    location(settings, project_id, upload_id := new_id()).touch(0o600)
     return upload_id
+
+
+@contextmanager
+def whole(settings: Settings, project_id: str) -> Iterator[Path]:
+    """An empty file for an upload in one request. It lasts no longer than the request."""
+    _require_slot(settings, project_id)
+    path = Path(f"{location(settings, project_id, new_id())}{_WHOLE}")
+    with ownership.owned(path, lambda draft: draft.touch(0o600)):
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -71,38 +127,41 @@ def held(path: Path) -> Iterator[IO[bytes]]:
 
 
 def drop_abandoned(settings: Settings) -> None:
+    _unfinished(settings)
     for path in settings.folder("uploads").iterdir():
         with suppress(FileNotFoundError):
             if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
                 path.unlink()
 
 
-async def append(request: Request, settings: Settings, file: IO[bytes]) -> None:
+async def append(request: Request, allowance: Allowance, file: IO[bytes]) -> None:
     """Add the request's body to `file`. What arrived before a broken connection is kept."""
     if os.fstat(file.fileno()).st_nlink > 1:
         # A folder store holds it by a hard link, from a completion that failed at the last step.
         raise OutOfStep("This upload is complete. It takes no more bytes.")
-    await _pump(request, settings, file.tell(), file.write)
+    await _pump(request, allowance, file.tell(), file.write)
     file.flush()
 
 
-async def receive(request: Request, settings: Settings, file: IO[bytes]) -> tuple[str, str | None]:
+async def receive(
+    request: Request, allowance: Allowance, file: IO[bytes]
+) -> tuple[str, str | None]:
     """Write a raw body, or a form's one file. Returns its SHA-256 and the form's name for it."""
     digest = hashlib.sha256()
 
     def keep(data: bytes) -> None:
-        require_size(settings, file.tell() + len(data))
+        allowance.require(file.tell() + len(data), len(data))
         digest.update(data)
         file.write(data)
 
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     name = None
     if media_type.lower() != b"multipart/form-data":
-        await _pump(request, settings, 0, keep)
+        await _pump(request, allowance, 0, keep)
     else:
         try:
             form = _Form(parameters.get(b"boundary", b""), keep)
-            await _pump(request, settings, -_FORM_OVERHEAD, form.parser.write)
+            await _pump(request, allowance, -_FORM_OVERHEAD, form.parser.write)
         except FormParserError as error:
             raise InvalidRequest(f"The multipart body is malformed: {error}") from None
         if form.name is None or not form.ended:
@@ -113,22 +172,26 @@ async def receive(request: Request, settings: Settings, file: IO[bytes]) -> tupl
 
 
 async def _pump(
-    request: Request, settings: Settings, size: int, write: Callable[[bytes], object]
+    request: Request, allowance: Allowance, size: int, write: Callable[[bytes], object]
 ) -> None:
-    require_size(settings, size + int(request.headers.get("content-length", 0)))
-    async for batch in _batches(request):
+    def take(batch: bytes) -> None:
+        allowance.require(size, len(batch))
+        write(batch)
+
+    declared = int(request.headers.get("content-length", 0))
+    await run_in_threadpool(allowance.require, size + declared, declared)
+    async for batch in _batches(request, allowance.settings.stall_seconds):
         size += len(batch)
-        require_size(settings, size)
-        await run_in_threadpool(write, batch)
+        await run_in_threadpool(take, batch)
 
 
-async def _batches(request: Request) -> AsyncIterator[bytes]:
+async def _batches(request: Request, silent_seconds: float) -> AsyncIterator[bytes]:
     """The body in pieces that are large enough to be worth a trip to another thread."""
     chunks: list[bytes] = []
     size, stream = 0, request.stream()
     try:
         while True:
-            with anyio.fail_after(_SILENT_SECONDS):
+            with anyio.fail_after(silent_seconds):
                 chunk = await anext(stream, None)
             if chunk is None:
                 break

@@ -55,11 +55,18 @@ def save_report(
 
 
 def _job_row(job: Job) -> Row:
-    speedup = units.ratio(job.metrics.speedup if job.metrics else None)
-    if job.metrics and job.metrics.verdict == "no gain":
-        speedup = "no gain"
-    submitted = f"{job.created_at.astimezone():%m-%d %H:%M}"
-    return Row([job.id, job.model_name, job.status, speedup, submitted])
+    figures = job.metrics
+    cells = [
+        job.id,
+        job.model_name,
+        "cached" if job.cached_from else job.status,
+        ", ".join(job.tags),
+        units.setting(figures and figures.sizes),
+        units.setting(job.options.get("precision")),
+        units.speedup(figures.speedup, figures.verdict) if figures else units.MISSING,
+        f"{job.created_at.astimezone():%m-%d %H:%M}",
+    ]
+    return Row(cells)
 
 
 @commands.command(rich_help_panel=_PANEL)
@@ -78,6 +85,7 @@ def jobs(
         print_json(found)
     elif found:
         table = Table("", {"Job": "id", "Model": "text", "Status": "id"}, [*map(_job_row, found)])
+        table.columns |= {"Tags": "text", "Sizes": "text", "Precision": "id"}
         table.columns |= {"Speed-up": "number", "Submitted": "number"}
         print_table(table)
     else:

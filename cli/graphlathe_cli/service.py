@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
-from shlex import quote
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 from rich.table import Table
 
-from graphlathe.errors import GraphlatheError, Unsupported
+from graphlathe.errors import GraphlatheError, InvalidOptions, Unsupported
 from graphlathe_cli.terminal import err, out, plain
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 PANEL = "Run the service"
 commands = typer.Typer()
-projects = typer.Typer(no_args_is_help=True, help="Create and list projects.")
+projects = typer.Typer(no_args_is_help=True, help="Create and list projects, and set their quotas.")
 keys = typer.Typer(no_args_is_help=True, help="Create, list and revoke keys.")
 commands.add_typer(projects, name="projects", rich_help_panel=PANEL)
 commands.add_typer(keys, name="keys", rich_help_panel=PANEL)
@@ -37,7 +37,9 @@ class Device(StrEnum):
 
 
 @contextmanager
-def _opened(data_dir: Path | None, upgrade: bool = False) -> Iterator["Service"]:
+def _opened(
+    data_dir: Path | None, upgrade: bool = False, without_reports: bool = False
+) -> Iterator["Service"]:
     """The service, over a database whose schema is this release's. An empty one is set up."""
     if not all(map(find_spec, ("fastapi", "sqlalchemy", "celery", "obstore", "pydantic_settings"))):
         raise Unsupported('This command needs the `server` extra: pip install ".[server]"')
@@ -46,10 +48,11 @@ def _opened(data_dir: Path | None, upgrade: bool = False) -> Iterator["Service"]
     import graphlathe_migrations as migrations
     from graphlathe_app import logs
     from graphlathe_app.service import Service
-    from graphlathe_app.settings import Settings
+    from graphlathe_app.settings import Settings, warn_of_ignored
 
     settings = Settings.load(data_dir=data_dir)
     logs.configure(settings)
+    warn_of_ignored()
     service = Service.open(settings)
     try:
         found, known = migrations.current(service.engine), migrations.revisions()
@@ -58,7 +61,7 @@ def _opened(data_dir: Path | None, upgrade: bool = False) -> Iterator["Service"]
         if found != known[-1]:
             if found is not None and not upgrade:
                 raise GraphlatheError("The database is out of date. Run `graphlathe migrate`.")
-            migrations.upgrade(service.engine)
+            migrations.upgrade(service, without_reports=without_reports)
         yield service
     except OperationalError as error:
         raise GraphlatheError(f"The database cannot be used: {error.orig}") from None
@@ -84,12 +87,9 @@ def serve(
         app = create_app(service, built_in.wake if built_in else None)
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://{f'[{shown}]' if ':' in shown else shown}:{listener.getsockname()[1]}"
-        key, key_file = server.ensure_first_key(service), server.key_file(service)
-        lines = [f"Graphlathe is at {url}"]
-        if key:
-            lines += [f"Sign in:  {url}/login#key={key}"]
-        if key_file.exists() and not service.settings.api_key:
-            lines += [f"The key:  export GRAPHLATHE_API_KEY=$(cat {quote(str(key_file))})"]
+        url += service.settings.root_path
+        server.ensure_first_key(service)
+        lines = [f"Graphlathe is at {url}", *server.ways_in(service, url)]
         lines += [f"Try it:   graphlathe optimize model.pt2 -o fast.pt2 --server {url}"]
         print("\n".join(lines), flush=True)
         if built_in:
@@ -130,9 +130,14 @@ def worker(
 
 
 @commands.command(rich_help_panel=PANEL)
-def migrate(data_dir: DataDir = None) -> None:
+def migrate(
+    data_dir: DataDir = None,
+    without_reports: Annotated[
+        bool, typer.Option("--without-reports", help="Go on even if every stored report is lost.")
+    ] = False,
+) -> None:
     """Bring the database up to date."""
-    with _opened(data_dir, upgrade=True):
+    with _opened(data_dir, upgrade=True, without_reports=without_reports):
         out.print("The database is up to date.")
 
 
@@ -148,12 +153,36 @@ def create_project(name: str, data_dir: DataDir = None) -> None:
 
 @projects.command("list")
 def list_projects(data_dir: DataDir = None) -> None:
-    """List the projects."""
+    """List the projects, and what each stores."""
+    with _opened(data_dir) as service, service.engine.connect() as connection:
+        from graphlathe_app.store import access, quota
+
+        rows = []
+        for project in access.list_projects(service.engine):
+            sizes = map(ByteSize, quota.standing(connection, service.settings, project.id))
+            rows.append(
+                (project.name, project.created_at.date(), *map(ByteSize.human_readable, sizes))
+            )
+    _print_table(["Name", "Created", "Stored", "Quota"], rows)
+
+
+@projects.command("quota")
+def set_quota(
+    name: str,
+    size: Annotated[str, typer.Argument(help="As in 500GiB, or `default`.")],
+    data_dir: DataDir = None,
+) -> None:
+    """Give a project its own storage quota, in place of GRAPHLATHE_PROJECT_QUOTA."""
+    reader = TypeAdapter[ByteSize](Annotated[ByteSize, Field(lt=2**63)])
+    try:
+        quota = None if size == "default" else int(reader.validate_python(size))
+    except ValidationError:
+        raise InvalidOptions(f"{size!r} is neither a size such as 500GiB nor `default`.") from None
     with _opened(data_dir) as service:
         from graphlathe_app.store import access
 
-        rows = access.list_projects(service.engine)
-    _print_table(["Name", "Created"], ((row.name, row.created_at.date()) for row in rows))
+        access.set_quota(service.engine, name, quota)
+    out.print("The quota is set.")
 
 
 @keys.command("create")

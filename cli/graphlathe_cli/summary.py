@@ -1,12 +1,17 @@
 """A report, in the terminal."""
 
 from graphlathe import Report
-from graphlathe.display import tables, units
+from graphlathe.display import likeness, tables, units
 from graphlathe.display.split import split_tables
 from graphlathe.display.tables import Row, Table
 from graphlathe_cli.terminal import print_table, say
 
-_STYLES = {"faster": "bold green", "no gain": "bold", "slower": "bold red"}
+_STYLES = {
+    "faster": "bold green",
+    "no gain": "bold",
+    "unclear": "bold yellow",
+    "slower": "bold red",
+}
 _MOST_ROWS = 10
 
 
@@ -40,6 +45,7 @@ def print_report(report: Report, name: str) -> None:
         low, high = map(units.ratio, timing.interval)
         say(f"Speed-up  {low} to {high} at 95% confidence")
         say(f"Timed on  {machine.hardware}, {units.plural(machine.threads, 'thread')}")
+        say(f"Sizes     {units.setting(likeness.timed_sizes(report))}")
     if check := report.verification:
         by_region = ", region by region" if check.method == "regions" else ""
         say(

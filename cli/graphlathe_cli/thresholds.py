@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from graphlathe import InvalidOptions, Report
-from graphlathe.display import units
+from graphlathe.display import likeness, units
 from graphlathe.display.comparison import compare
 from graphlathe_cli import exits
-from graphlathe_cli.terminal import mention
+from graphlathe_cli.terminal import complain, mention
 
 _PANEL = f"Thresholds (a miss exits with {exits.THRESHOLD_MISSED})"
 MinSpeedup = Annotated[
@@ -24,7 +24,7 @@ Baseline = Annotated[
     str | None,
     typer.Option(
         metavar="REPORT|JOB",
-        help="An earlier report file or job, which this result must not regress from.",
+        help="An earlier report file or job, made alike, that this must not regress from.",
         rich_help_panel=_PANEL,
     ),
 ]
@@ -62,20 +62,19 @@ class Thresholds:
         left = report.after.transposes.count
         if self.max_transposes is not None and left > self.max_transposes:
             found.append(f"{units.plural(left, 'transpose')} left, over {self.max_transposes}")
-        return found + (self._regressions(self.baseline, report) if self.baseline else [])
+        if self.baseline and not likeness.differences(self.baseline, report):
+            found += self._regressions(self.baseline, report)
+        return found
 
     def _regressions(self, baseline: Report, report: Report) -> list[str]:
         allowed = 10 if self.max_regression is None else self.max_regression
-        comparison, found = compare(baseline, report), []
-        for figure in comparison.figures:
+        found = []
+        for figure in compare(baseline, report).figures:
             if figure.name not in ("latency_after_ms", "transposes_after"):
                 continue
             label, first, second = figure.label.lower(), figure.first, figure.second
             if first is None or second is None:
                 found.append(f"{label} cannot be compared: a dry run is not timed")
-            elif not figure.comparable:
-                unlike = " and ".join(comparison.timing_differs_by)
-                found.append(f"{label} cannot be compared: the baseline differs in {unlike}")
             elif not 100 * second <= first * (100 + allowed):
                 spell = getattr(units, figure.unit)
                 found.append(
@@ -84,7 +83,18 @@ class Thresholds:
         return found
 
     def enforce(self, report: Report) -> None:
-        if misses := self.misses(report):
-            for miss in misses:
-                mention(f"threshold missed: {miss}", "red")
-            raise typer.Exit(exits.THRESHOLD_MISSED)
+        misses = self.misses(report)
+        for miss in misses:
+            mention(f"threshold missed: {miss}", "red")
+        if unlike := self.baseline and _unlike(self.baseline, report):
+            complain(f"--baseline cannot be compared with this result: it differs in {unlike}.")
+        if misses or unlike:
+            raise typer.Exit(exits.THRESHOLD_MISSED if misses else exits.USAGE)
+
+
+def _unlike(baseline: Report, report: Report) -> str:
+    setups = likeness.setup(baseline), likeness.setup(report)
+    return " and ".join(
+        "{} ({}, not {})".format(name, *(units.setting(s.get(name, "the default")) for s in setups))
+        for name in likeness.differences(baseline, report)
+    )

@@ -16,11 +16,10 @@ from uuid import uuid4
 
 import httpx
 
-from graphlathe.catalog.runtimes import PLAIN
 from graphlathe.errors import InvalidOptions, ServiceError
 from graphlathe.options import Options
 from graphlathe.report import Report
-from graphlathe.resources import Job, Page, Problem, StoredFile, Upload, Worker
+from graphlathe.resources import SINGLE_FILE_FORMATS, Job, Page, Problem, StoredFile, Upload, Worker
 from graphlathe.support.aliases import Progress, StrPath
 from graphlathe.support.files import check_output, replacing, sha256_of
 
@@ -81,6 +80,7 @@ class Client:
         output: StrPath | None = None,
         *,
         inputs: StrPath | None = None,
+        calibration: StrPath | None = None,
         model_name: str | None = None,
         tags: Sequence[str] = (),
         use_cache: bool = True,
@@ -90,10 +90,11 @@ class Client:
         """Upload, submit, wait and download. Raises `ServiceError` unless the job succeeds."""
         Options.parse(options)
         if output:
-            check_output(output, [path, inputs])
+            check_output(output, [path, inputs, calibration])
         job = self.submit(
             self.upload(path, progress).id,
             inputs_id=self.upload_inputs(inputs, progress).id if inputs else None,
+            calibration_id=self.upload_inputs(calibration, progress).id if calibration else None,
             model_name=model_name,
             tags=tags,
             use_cache=use_cache,
@@ -115,7 +116,7 @@ class Client:
         return self._upload("/programs", Path(path), progress)
 
     def upload_inputs(self, path: StrPath, progress: Progress | None = None) -> StoredFile:
-        """Send a file of inputs to verify results on."""
+        """Send a file of inputs to verify or calibrate on."""
         return self._upload("/inputs", Path(path), progress)
 
     def submit(
@@ -123,23 +124,31 @@ class Client:
         program_id: str,
         *,
         inputs_id: str | None = None,
+        calibration_id: str | None = None,
+        calibration: StrPath | None = None,
         model_name: str | None = None,
         tags: Sequence[str] = (),
         use_cache: bool = True,
         idempotency_key: str | None = None,
         **options: Any,
     ) -> Job:
-        """Queue a job. `options` are the fields of `Options`."""
+        """Queue a job. `options` are the fields of `Options`. A `calibration` file is uploaded."""
+        parsed = Options.parse(options)
+        if calibration and calibration_id:
+            raise InvalidOptions("Give `calibration` or `calibration_id`, not both.")
+        if calibration:
+            calibration_id = self.upload_inputs(calibration).id
         body = {
             "program_id": program_id,
             "inputs_id": inputs_id,
+            "calibration_id": calibration_id,
             "model_name": model_name,
             "tags": [tags] if isinstance(tags, str) else list(tags),
             "use_cache": use_cache,
-            "options": Options.parse(options).model_dump(mode="json", exclude_unset=True),
+            "options": parsed.model_dump(mode="json", exclude_unset=True),
         }
         headers = {"Idempotency-Key": idempotency_key or uuid4().hex}
-        return Job.model_validate(self._json("POST", "/jobs", json=body, headers=headers))
+        return Job.model_validate(self._json("POST", "/jobs", json=_given(body), headers=headers))
 
     def job(self, job_id: str, wait: float = 0) -> Job:
         """The job as it is now, or as soon as it finishes within `wait` seconds."""
@@ -199,7 +208,7 @@ class Client:
             self._call("GET", f"{_job_path(job_id)}/result")  # Its refusal says why.
             return self.download(job_id, output, progress)
         with replacing(output) as draft:
-            if job.result.format == PLAIN:
+            if job.result.format in SINGLE_FILE_FORMATS:
                 with draft.open("wb") as file:
                     self._receive(job, file, progress)
             else:

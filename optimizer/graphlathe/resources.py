@@ -1,5 +1,6 @@
 """What the REST API sends and receives. The service and the client share these models."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -11,6 +12,15 @@ Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE = ("queued", "running")
 Label = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^\x00-\x1f\x7f]+$")]
 Item = TypeVar("Item")
+# A result in any other format is a bundle, which travels as a zip.
+SINGLE_FILE_FORMATS = ("pt2", "tflite", "pte")
+
+
+def result_name(model: str, format: str) -> str:
+    """What a result's download is called: a name that no browser or file system would change."""
+    stem = re.sub(r"[^\w .,+=@()-]", "_", model).strip(" .")
+    stem = stem.encode()[:200].decode(errors="ignore") or "model"
+    return f"{stem}.optimized.{format if format in SINGLE_FILE_FORMATS else 'zip'}"
 
 
 class Problem(BaseModel):
@@ -47,13 +57,14 @@ class JobRequest(BaseModel):
     program_id: Label
     options: Options = Field(default_factory=lambda: Options.parse({}))
     inputs_id: Label | None = Field(None, description="Uploaded inputs to verify the result on.")
+    calibration_id: Label | None = Field(None, description="Uploaded inputs to calibrate on.")
     model_name: Label | None = Field(None, description="Default: the program's file name.")
     tags: list[Label] = Field([], max_length=50)
     use_cache: bool = Field(True, description="Accept the result of an identical earlier job.")
 
 
 class JobResult(BaseModel):
-    format: str = Field(description="`pt2` is one file; any other is a zip of a bundle.")
+    format: str = Field(description="`pt2`, `tflite` and `pte` are one file; any other is a zip.")
     size: int
     sha256: str
 
@@ -63,6 +74,8 @@ class JobMetrics(BaseModel):
 
     hardware: str
     threads: int | None
+    sizes: str | None = Field(None, description="Of the inputs that were timed.")
+    setup: str | None = Field(None, description="The same for results that are alike.")
     latency_before_ms: float | None
     latency_after_ms: float | None
     speedup: float | None
@@ -95,6 +108,7 @@ class Job(BaseModel):
     tags: list[str]
     program_id: str
     inputs_id: str | None
+    calibration_id: str | None = None
     options: dict[str, Any]
     target: str
     format: str
@@ -122,4 +136,6 @@ class Worker(BaseModel):
     versions: dict[str, str]
     sandbox: list[str] = Field(description="What its jobs are cut off from.")
     started_at: datetime
+    disk_full: bool = Field(False, description="It then leaves jobs to workers that have room.")
+    waiting_for: str | None = Field(None, description="The worker that holds its cores or GPU.")
     job_id: str | None = Field(description="The job it is running, if that is this project's.")

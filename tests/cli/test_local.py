@@ -115,7 +115,7 @@ def test_a_file_that_is_no_program_has_its_own_exit_code(run, command):
         ({"after_ms": 4.6}, "--baseline old.json --max-regression 0", "from 4.6 ms to 5 ms"),
         ({"after_ms": 4.5}, "--baseline old.json", "from 4.5 ms to 5 ms"),
         ({"transposes": 0}, "--baseline old.json", "transposes went from 0 to 2"),
-        ({"after_ms": 9, "hardware": "CPU B"}, "--baseline old.json", "differs in hardware"),
+        ({"options": {"target": "cpu"}}, "--baseline old.json --max-regression 0", None),
         ({"timing": None}, "--baseline old.json", "not timed"),
     ],
 )
@@ -126,6 +126,21 @@ def test_thresholds_set_the_exit_code(run, net, engine, baseline, flags, miss):
     assert done.code == (3 if miss else 0)
     assert (miss or "") in done.err
     assert done.json()["timing"]["speedup"] == 2
+
+
+@pytest.mark.parametrize(
+    ("baseline", "cause"),
+    [
+        ({"sizes": "16x8x4x4"}, "sizes (16x8x4x4, not 1x8x4x4)"),
+        ({"hardware": "CPU B"}, "hardware (CPU B, not CPU A)"),
+        ({"options": {"precision": "bf16"}}, "precision (bf16, not the default)"),
+    ],
+)
+def test_an_unlike_baseline_is_a_mistake_and_no_regression(run, net, engine, baseline, cause):
+    Path("old.json").write_text(make_report(1, **baseline).model_dump_json())
+    done = run("optimize", net, "-o", "out.pt2", "--baseline", "old.json", "--report", "new.json")
+    assert (done.code, cause in done.err, "missed" in done.err) == (2, True, False)
+    assert "not alike" in run("compare", "old.json", "new.json").out
 
 
 def test_the_summary_has_the_race_and_the_split_and_keeps_names_as_text(run, net, engine):

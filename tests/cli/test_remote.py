@@ -49,7 +49,9 @@ def finished(embedded, exported, tmp_path_factory):
 
 def test_a_finished_job_is_listed_shown_downloaded_and_compared(run, finished):
     job, result = finished
-    assert f"{job} [b]net succeeded" in " ".join(run("jobs", "--tag", "ci").out.split())
+    assert f"{job} [b]net succeeded ci 2x3x8x8 original" in " ".join(
+        run("jobs", "--tag", "ci").out.split()
+    )
     assert run("jobs", "--model", "absent", "--json").json() == []
     assert "Verified" in run("status", job).out
     assert run("status", job, "--json").json()["tags"] == ["ci"]

@@ -27,3 +27,7 @@ def sign_in(page, server, key=None):
     """Through the link that `graphlathe serve` prints."""
     page.goto(f"{server.url}/login#key={key or server.key}")
     page.get_by_role("heading", name="Overview").wait_for()
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)

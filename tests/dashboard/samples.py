@@ -48,13 +48,21 @@ def graph(nodes, module="block"):
     ]
 
 
-def make_report(after_ms=5.0, transposes=2, hardware="CPU A", threads=2, module="block", **changes):
+def make_report(
+    after_ms=5.0,
+    transposes=2,
+    hardware="CPU A",
+    threads=2,
+    module="block",
+    sizes="1x8x4x4",
+    **changes,
+):
     """The upload takes 10 ms and has 8 transposes. Each transpose moves 1,000 bytes."""
 
     def figures(count, nodes):
         moved = {"count": count, "bytes": 1000 * count}
-        sizes = {"nodes": nodes, "flops": 2e9, "size_bytes": 4e6}
-        return sizes | {"transposes": moved, "layout_copies": moved}
+        counts = {"nodes": nodes, "flops": 2e9, "size_bytes": 4e6}
+        return counts | {"transposes": moved, "layout_copies": moved}
 
     def latency(median):
         samples = [median * (1 + step / 100) for step in range(-10, 11)]
@@ -72,7 +80,7 @@ def make_report(after_ms=5.0, transposes=2, hardware="CPU A", threads=2, module=
         "timing": {"before": latency(10), "after": latency(after_ms), "speedup": speedup}
         | {"interval": [speedup * 0.98, speedup * 1.02]}
         | {"verdict": "faster" if speedup > 1 else "slower" if speedup < 1 else "no gain"},
-        "verification": {"cases": 3, "sizes": ["1x8x4x4"], "max_error": 2e-6, "bound": 1e-4},
+        "verification": {"cases": 3, "sizes": [sizes, "2x8x4x4"], "max_error": 2e-6, "bound": 1e-4},
         "passes": [
             {"name": "simplify", "seconds": 0.5, "nodes_before": 100, "nodes_after": 60}
             | {"rewrites": [event] * 3, "refusals": [event | {"detail": "it has a reader"}]},
@@ -99,6 +107,10 @@ def add_job(service, project_id, report=None, model="net", tags=(), at=None, **c
     shared = {"project_id": project_id, "created_at": at or datetime.now(UTC)}
     row = {"id": new_id(), "program_id": "gone", "model_name": model, "options": {}}
     row |= {"target": "cpu", "format": "pt2", "status": "queued", "stage": "queued", **columns}
+    if report:
+        asked = report.options
+        row = {"precision": asked.precision} | row | {"options": asked.model_dump(mode="json")}
+    outputs = {"cached_from": row.pop("cached_from", None)}
     with service.engine.begin() as connection:
         connection.execute(insert(jobs).values(row | shared))
         for tag in tags:
@@ -109,5 +121,5 @@ def add_job(service, project_id, report=None, model="net", tags=(), at=None, **c
             path = Path(folder, "report.json")
             path.write_text(report.model_dump_json())
             with blobs.stored(service, project_id, path, sha256_of(path)) as key:
-                transitions.succeed(service.engine, job, report, report_blob=key)
+                transitions.succeed(service.engine, job, report, report_blob=key, **outputs)
     return row["id"]

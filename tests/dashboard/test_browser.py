@@ -2,56 +2,13 @@
 
 import re
 
-import pytest
 import torch
 from playwright.sync_api import expect
 
 from graphlathe.display.html import report_page
-from graphlathe_app.store import access, transitions
-from tests.dashboard.browser import chromium, sign_in
-from tests.dashboard.samples import MARKUP, add_job, graph, make_report
-from tests.service.fixtures import open_service
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser):
-    """A page on which a script error, a dialog or a blocked resource fails the test."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    page, faults = context.new_page(), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-    yield page
-    context.close()
-    assert faults == []
-
-
-@pytest.fixture(scope="module")
-def store(embedded):
-    service = open_service(embedded.folder)
-    yield service
-    service.engine.dispose()
-
-
-@pytest.fixture
-def add(embedded, store, page, request):
-    """Signs in to a new project, and adds jobs to it that the server's worker leaves alone."""
-    name = request.node.name[:64]
-    project_id = access.create_project(store.engine, name)
-    sign_in(page, embedded, access.create_key(store.engine, name)[1])
-    return lambda *given, **more: add_job(store, project_id, *given, device="tpu", **more)
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
+from graphlathe_app.store import transitions
+from tests.dashboard.browser import button, sign_in
+from tests.dashboard.samples import MARKUP, graph, make_report
 
 
 def job_address(page):
@@ -175,7 +132,7 @@ def test_markup_stays_text_and_pages_fit_a_phone(embedded, page, add, tmp_path):
     page.get_by_role("link", name=MARKUP).click()
     page.wait_for_url(re.compile("/history"))
     check()
-    for box in page.get_by_role("checkbox").all():
+    for box in page.locator(".choice input").all():
         box.check()
     button(page, "Compare").click()
     page.wait_for_url(f"**/compare?first={first}&second={second}")
@@ -211,6 +168,21 @@ def test_a_graph_of_5000_nodes_draws_only_what_is_open(page, tmp_path):
         expect(selected).to_be_in_viewport()
     button(page, "Open all").first.click()
     assert page.locator("[data-side=before] [role=button]:not([aria-expanded])").count() == 5000
+
+
+def test_the_graph_shows_times_and_the_table_leads_to_a_transposes_cause(page, tmp_path):
+    times = [{"module": f"stage0.block2.op{n}", "before_ms": 3, "after_ms": 1} for n in (1, 2)]
+    path = tmp_path / "report.html"
+    path.write_text(report_page(make_report(modules=times), "net"), encoding="utf-8")
+    page.goto(path.as_uri())
+    for side, total in (("before", "6 ms"), ("after", "2 ms")):
+        expect(page.locator(f"[data-side={side}] .time").first).to_have_text(total)
+    page.get_by_role("region", name="Remaining transposes").get_by_role("link").first.click()
+    selected = page.locator("[data-side=after] .selected")
+    expect(selected).to_be_in_viewport()
+    expect(selected).to_contain_text("forced by aten.sort")
+    expect(selected.locator(".time")).to_have_text("1 ms")
+    expect(page.locator(".selection").last).to_contain_text("n12: aten.permute.default · forced by")
 
 
 def test_nodes_take_their_groups_colour_and_never_overlap(page, tmp_path):

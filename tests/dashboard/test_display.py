@@ -1,15 +1,20 @@
 import re
+import shutil
 import sys
 from datetime import UTC, datetime
 
 import pytest
+import torch
 from pytest import approx
 
-from graphlathe.display import charts, html, tables, units
+import graphlathe
+from graphlathe.display import charts, html, likeness, tables, units
 from graphlathe.display.modules import module_tree
 from graphlathe.display.split import split_tables
+from graphlathe.display.usage import usage
 from graphlathe.report import ModuleTime
 from tests.dashboard.samples import SPLIT, make_report
+from tests.released.make_results import FOLDER, Counting, call
 
 MINUS = "\N{MINUS SIGN}"
 
@@ -93,3 +98,45 @@ def test_a_dry_run_has_a_page_without_timings():
     assert "Dry run" in page
     assert "no kernel for it" in page
     assert "Verified" not in page
+
+
+@pytest.mark.parametrize(
+    ("changes", "unlike"),
+    [
+        ({"options": {"target": "cpu", "threads": 2, "strip_source": True}}, []),
+        ({"options": {"shapes": {"x": [1, 8, 4, 4]}, "precision": "original"}}, []),
+        ({"format": "onnx"}, []),
+        ({"sizes": "16x8x4x4"}, ["sizes"]),
+        ({"hardware": "CPU B", "threads": 1}, ["hardware", "threads"]),
+        ({"options": {"precision": "bf16", "format": "onnx"}}, ["format", "precision"]),
+        ({"target": "edge"}, ["target"]),
+    ],
+)
+def test_results_are_alike_by_what_ran_and_not_by_how_it_was_asked_for(changes, unlike):
+    first, second = make_report(), make_report(**changes)
+    assert likeness.differences(first, second) == unlike
+    assert (likeness.setup_id(first) == likeness.setup_id(second)) == (not unlike)
+
+
+def test_the_id_of_a_setup_is_the_one_that_services_have_stored():
+    for names in (["layout", "fusion"], ["fusion", "layout", "fusion"]):
+        assert likeness.setup_id(make_report(options={"disable": names})) == "bbc680e1571e9de6"
+
+
+def test_the_snippet_loads_the_download_and_converts_a_changed_interface(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net, x = torch.nn.Conv2d(3, 4, 3, stride=2, padding=1).eval(), torch.randn(1, 3, 8, 10)
+    options = {"channels_last": ["all"], "shuffle_inputs": ["input"], "tuning_seconds": 0}
+    program = torch.export.export(net, (x,))
+    done = graphlathe.optimize(program, "org_net_v1.optimized.pt2", target="edge", **options)
+    exec(usage(done.report, "org/net:v1", None), made := {})
+    found = made["restore_output0"](made["model"](made["prepare_input"](x)))
+    torch.testing.assert_close(found, net(x))
+
+
+def test_a_bundles_snippet_loads_the_zip_as_it_was_downloaded(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.make_archive("net.optimized", "zip", FOLDER / "onnx")
+    exec(usage(make_report(format="onnx"), "net", None), made := {})
+    args, kwargs = call(2)
+    torch.testing.assert_close(made["model"](*args, **kwargs), Counting()(*args, **kwargs))

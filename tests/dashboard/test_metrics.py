@@ -31,7 +31,7 @@ def api(request, tmp_path_factory):
     client.ids = [
         add(-1, make_report(10), tags=["nightly", "main"]),
         add(1, make_report(2.5, hardware="CPU B"), tags=["nightly"]),
-        add(2, make_report(1.25), options={"precision": "bf16"}),
+        add(2, make_report(1.25, options={"precision": "bf16"})),
         add(25, make_report(5, transposes=4), tags=["nightly"]),
         add(25, make_report(5, threads=8), model="other", target="edge"),
         add(26, status="failed"),
@@ -94,15 +94,17 @@ def test_grouping_by_tag_counts_a_job_under_each_of_its_tags(api):
     assert [group["jobs"]["total"] for group in beside_main] == [1, 1]
 
 
-def test_latency_is_never_pooled_across_hardware_or_thread_counts(api):
+def test_latency_is_never_pooled_across_unlike_results(api):
     assert ask(api, "summary", model="net")["latency_ms"]["after"] is None
     assert ask(api, "summary", hardware="CPU A")["latency_ms"]["after"] is None
-    groups = ask(api, "summary", group_by="hardware,threads", status="succeeded")["items"]
+    groups = ask(api, "summary", group_by="hardware,threads,precision", status="succeeded")["items"]
     assert {tuple(group["group"].values()): group["latency_ms"]["after"] for group in groups} == {
-        ("CPU A", 2): approx(62.5 ** (1 / 3)),
-        ("CPU A", 8): approx(5),
-        ("CPU B", 2): approx(2.5),
+        ("CPU A", 2, "bf16"): approx(1.25),
+        ("CPU A", 2, "original"): approx(50**0.5),
+        ("CPU A", 8, "original"): approx(5),
+        ("CPU B", 2, "original"): approx(2.5),
     }
+    assert ask(api, "summary", hardware="CPU A", threads=2)["latency_ms"]["after"] is None
 
 
 @pytest.mark.parametrize(
@@ -165,6 +167,16 @@ def test_pages_and_csv_hold_every_row_once(api, name, query):
         cursor = {"cursor": page["next"]}
     assert walked == whole
     assert len(ask(api, name, output="csv", limit=1, **query)) == len(whole) > 2
+
+
+def test_the_history_csv_tells_results_apart(api):
+    rows = {row["id"]: row for row in ask(api, "history", output="csv")}
+    assert rows[api.ids[0]]["tags"] == "main, nightly"
+    assert [rows[api.ids[2]][name] for name in ("sizes", "precision", "cached_from")] == [
+        "1x8x4x4",
+        "bf16",
+        "",
+    ]
 
 
 def test_csv_holds_no_formula(api):

@@ -11,11 +11,11 @@ from graphlathe_app.store import access
 from tests.service.processes import Postgres, Redis, Server
 
 
-def open_service(folder, **settings):
+def open_service(folder, revision="head", **settings):
     """A migrated `Service` that ignores this process's GRAPHLATHE_* variables."""
     defaults = {"data_dir": folder / "data", "lock_dir": folder / "locks"}
     service = Service.open(Settings(_env_prefix="GRAPHLATHE_UNSET_", **defaults | settings))
-    graphlathe_migrations.upgrade(service.engine)
+    graphlathe_migrations.upgrade(service, revision)
     return service
 
 

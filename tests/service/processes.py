@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
 import httpx
 import psutil
 import psycopg
+import pytest
 
 from tests.support import require_program
 
@@ -95,6 +96,14 @@ class Process:
         self.process.kill()
         self.process.wait()
 
+    @contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
     __enter__ = start
 
     def __exit__(self, *_):
@@ -135,11 +144,13 @@ class Postgres(Process):
 
 
 class Redis(Process):
-    def __init__(self, folder):
+    def __init__(self, folder, *more):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         command = [require_program("redis-server"), "--bind", "127.0.0.1", "--port", self.port]
-        super().__init__([*command, "--save", "", "--dir", folder], Path(folder, "redis.log"))
+        super().__init__(
+            [*command, "--save", "", "--dir", folder, *more], Path(folder, "redis.log")
+        )
 
     def ready(self):
         socket.create_connection(("127.0.0.1", self.port)).close()
@@ -150,12 +161,14 @@ class Server(Process):
     """`graphlathe serve`. Without a `broker_url` it is the whole service."""
 
     def __init__(self, folder, **settings):
-        self.folder, port = Path(folder), free_port()
-        self.url, self.key = f"http://127.0.0.1:{port}", KEY
+        self.folder, self.port = Path(folder), free_port()
+        self.url, self.key = f"http://127.0.0.1:{self.port}", KEY
         self.data_dir = self.folder / "data"
         defaults = {"api_key": KEY, "data_dir": self.data_dir, "lock_dir": self.folder / "locks"}
         env = environment(**defaults | settings)
-        super().__init__([*GRAPHLATHE, "serve", "--port", port], self.folder / "serve.log", env=env)
+        super().__init__(
+            [*GRAPHLATHE, "serve", "--port", self.port], self.folder / "serve.log", env=env
+        )
         self.http = httpx.Client(
             base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120
         )
@@ -213,3 +226,38 @@ class S3(Process):
         shell = [self.weed, "shell", f"-master={self.master}"]
         listing = subprocess.run(shell, input=script, capture_output=True, text=True, timeout=60)
         return "size:" in listing.stdout
+
+
+class SmallDisk(Process):
+    """A file system of `size` bytes at `folder`, for the processes that are `given` it."""
+
+    def __init__(self, folder, size):
+        self.folder = folder
+        folder.mkdir(parents=True)
+        mount = f'mount -t tmpfs -o size={size} none "$0" && echo ready && exec "$@"'
+        private = [require_program("unshare"), "-Urm", "sh", "-c", mount, folder]
+        if subprocess.run([*private, "true"], capture_output=True).returncode:
+            pytest.skip("this user may not make a mount namespace")
+        super().__init__([*private, "cat"], f"{folder}.log", stdin=subprocess.PIPE)
+
+    def ready(self):
+        self.seen = Path(f"/proc/{self.process.pid}/root{self.folder}")
+        return "ready" in self.log.read_text()
+
+    def given(self, process):
+        enter = ["-U", "-m", "--preserve-credentials", "-t", str(self.process.pid)]
+        process.command[:0] = [require_program("nsenter"), *enter]
+        return process
+
+    @contextmanager
+    def filled(self, leaving=0):
+        """By another program, as far as the service can tell."""
+        filler = self.seen / "filler"
+        excess = shutil.disk_usage(self.seen).free - leaving
+        with filler.open("wb", buffering=0) as file, suppress(OSError):
+            while excess > 0:
+                excess -= file.write(bytes(min(excess, 2**20)))
+        try:
+            yield
+        finally:
+            filler.unlink()

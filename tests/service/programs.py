@@ -1,6 +1,7 @@
 """Tiny programs, and what a worker needs in order to run the troubled ones."""
 
 import io
+import os
 import re
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,8 @@ from tests.service.operators import troubles  # noqa: F401
 from tests.service.processes import until
 
 QUICK = {"tuning_seconds": 0, "threads": 1}
-TROUBLES = {"custom_ops": "troubles", "PYTHONPATH": Path(__file__).with_name("operators")}
+_IMPORTS = [str(Path(__file__).with_name("operators")), os.environ.get("PYTHONPATH")]
+TROUBLES = {"custom_ops": "troubles", "PYTHONPATH": os.pathsep.join(filter(None, _IMPORTS))}
 
 
 def _saved(module, *inputs):
@@ -31,6 +33,11 @@ def tiny(seed=0, ballast=0):
     if ballast:
         net.register_buffer("ballast", torch.randint(256, (ballast,), dtype=torch.uint8))
     return _saved(net, torch.randn(1, 3, 16, 16))
+
+
+def heavy(mib):
+    """A program whose result is as large as it is."""
+    return _saved(torch.nn.Linear(512, 512 * mib, bias=False), torch.randn(1, 512))
 
 
 def troubled(action, argument=""):

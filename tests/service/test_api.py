@@ -70,6 +70,7 @@ def test_a_project_sees_nothing_of_another(api, service):
             assert (theirs.status_code, theirs.text) == (404, nobodys.text)
     for path in ("jobs", "jobs?tag=secret", "programs", "inputs"):
         assert other.get(f"/v1/{path}").json()["items"] == []
+    assert other.get("/v1/uploads").json() == []
     assert other.post("/v1/jobs", json={"program_id": ids["programs"]}).status_code == 404
     assert other.post(f"/v1/programs?upload_id={ids['programs']}").status_code == 404
     own = other.post("/v1/programs", content=tiny()).json()["id"]
@@ -157,6 +158,31 @@ def test_each_limit_is_named_when_it_refuses(serve):
     assert "nodes" in refusal(
         new_caller(strict.app, "new").post("/v1/programs", content=tiny()), 413, "limit_exceeded"
     )
+
+
+def test_a_project_is_held_to_its_quota(database_url, serve):
+    api = serve(database_url=database_url, project_quota=1000)
+
+    def send(content, client=api):
+        return client.post("/v1/inputs", content=content)
+
+    first = send(b"a" * 600).json()["id"]
+    upload = api.post("/v1/uploads", json={"size": 300}).json()["id"]
+    api.patch(f"/v1/uploads/{upload}", content=bytes(300), headers={"Upload-Offset": "0"})
+    for response in (
+        send(bytes(101)),
+        send(iter([bytes(101)])),
+        api.post("/v1/uploads", json={"size": 101}),
+        api.patch(f"/v1/uploads/{upload}", content=bytes(101), headers={"Upload-Offset": "300"}),
+    ):
+        assert "PROJECT_QUOTA" in refusal(response, 413, "limit_exceeded")
+    assert send(bytes(1000), new_caller(api.app, "other")).status_code == 201
+
+    access.set_quota(api.app.state.service.engine, "default", 800)
+    refusal(api.post(f"/v1/inputs?upload_id={upload}"), 413, "limit_exceeded")
+    api.delete(f"/v1/inputs/{first}")
+    assert send(b"b" * 500).status_code == 201
+    assert api.post(f"/v1/inputs?upload_id={upload}").json()["size"] == 300
 
 
 def test_the_rate_limit_is_for_each_key(serve):

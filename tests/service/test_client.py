@@ -1,12 +1,7 @@
 """The client, over a connection that keeps breaking."""
 
 import io
-import selectors
-import socket
-import socketserver
-import threading
 import zipfile
-from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -16,6 +11,7 @@ from graphlathe_app.settings import Settings
 from graphlathe_app.store import transitions
 from tests.service.processes import Server, free_port
 from tests.service.programs import sample_report, tiny
+from tests.service.proxies import breaking_proxy
 from tests.service.test_store import store, take
 
 
@@ -39,39 +35,14 @@ def job_with(server, content, format="pt2"):
     return job.id, server.service.artifacts.folder / blob
 
 
-@contextmanager
-def breaking_proxy(server, every):
-    """Yields a URL whose connections break after `every` bytes, and each one's byte count."""
-    carried = []
-
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            upstream = socket.create_connection(("127.0.0.1", server.http.base_url.port))
-            total = 0
-            with upstream, selectors.DefaultSelector() as ends, suppress(OSError):
-                ends.register(self.request, selectors.EVENT_READ, upstream)
-                ends.register(upstream, selectors.EVENT_READ, self.request)
-                while total < every:
-                    end = ends.select()[0][0]
-                    if not (data := end.fileobj.recv(2**16)):
-                        break
-                    end.data.sendall(data)
-                    total += len(data)
-            carried.append(total)
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
-        threading.Thread(target=proxy.serve_forever).start()
-        try:
-            yield f"http://127.0.0.1:{proxy.server_address[1]}", carried
-        finally:
-            proxy.shutdown()
-
-
 def test_transfers_go_on_from_where_they_broke(server, tmp_path):
     content = tiny(ballast=6_000_000)
     (tmp_path / "net.pt2").write_bytes(content)
     job_id, _ = job_with(server, content)
-    with breaking_proxy(server, 2_000_000) as (url, carried), Client(url, server.key) as client:
+    with (
+        breaking_proxy(server.port, 2_000_000) as (url, carried),
+        Client(url, server.key) as client,
+    ):
         program = client.upload(tmp_path / "net.pt2")
         client.download(job_id, tmp_path / "back.pt2")
     assert server.http.get(f"/v1/programs/{program.id}/content").content == content
@@ -111,3 +82,29 @@ def test_mistakes_are_reported_at_once(server, tmp_path):
         with pytest.raises(ServiceError) as refusal:
             client.upload(model)
         assert (refusal.value.code, refusal.value.status) == ("invalid_program", 422)
+
+
+@pytest.mark.parametrize("format", ["tflite", "pte"])
+def test_a_converted_file_is_not_taken_for_a_bundle(server, tmp_path, format):
+    job_id, _ = job_with(server, b"one file", format)
+    with Client(server.url, server.key) as client:
+        assert client.download(job_id, tmp_path / "out").read_bytes() == b"one file"
+    headers = server.http.get(f"/v1/jobs/{job_id}/result").headers
+    assert f'"model.optimized.{format}"' in headers["Content-Disposition"]
+
+
+def test_a_calibration_file_is_sent_with_the_job(server, tmp_path):
+    (model := tmp_path / "net.pt2").write_bytes(tiny())
+    (typical := tmp_path / "typical.pt").write_bytes(b"typical")
+    with Client(server.url, server.key) as client:
+        submitted = client.submit(client.upload(model).id, calibration=typical)
+        client.cancel(submitted.id)
+
+        def cancel(stage, _):
+            for job in client.jobs(status="queued"):
+                client.cancel(job.id)
+
+        with pytest.raises(ServiceError, match="cancelled"):
+            client.optimize(model, calibration=typical, progress=cancel)
+        for job in (submitted, next(client.jobs())):
+            assert server.http.get(f"/v1/inputs/{job.calibration_id}/content").content == b"typical"

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import signal
 from types import SimpleNamespace
 
 import pytest
@@ -19,11 +18,13 @@ def cluster(tmp_path_factory):
     with Postgres() as postgres, Redis(folder) as redis:
         shared = {"database_url": postgres.new_database(), "broker_url": redis.url}
         shared |= {"storage_url": (folder / "artifacts").as_uri(), "lease_seconds": 4}
+        shared |= {"lock_dir": folder / "locks"}
         with (
             Server(folder / "api", **shared) as api,
             Worker(folder / "worker", shutdown_seconds=0, **shared, **TROUBLES) as worker,
         ):
-            yield SimpleNamespace(postgres=postgres, redis=redis, api=api, worker=worker)
+            parts = {"postgres": postgres, "redis": redis, "api": api, "worker": worker}
+            yield SimpleNamespace(**parts, settings=shared)
 
 
 @pytest.fixture
@@ -96,14 +97,22 @@ def test_postgres_is_away_when_the_job_ends(cluster, held):
 
 def test_a_frozen_worker_loses_its_lease_and_cannot_publish(cluster, held):
     http = cluster.api.http
-    cluster.worker.process.send_signal(signal.SIGSTOP)
-    try:
+    with cluster.worker.frozen():
         held.gate.unlink()
         gone(held.pids[0], seconds=120)
         until(lambda: http.get(f"/v1/jobs/{held.id}").json()["waiting_for"])
-    finally:
-        cluster.worker.process.send_signal(signal.SIGCONT)
     assert held.finish()["attempts"] == 2
+
+
+def test_a_frozen_workers_cores_and_job_go_to_one_that_waits(cluster, held, tmp_path):
+    http = cluster.api.http
+    with Worker(tmp_path, "--name", "second", **cluster.settings, **TROUBLES) as second:
+        until(lambda: any(worker["waiting_for"] for worker in http.get("/v1/workers").json()))
+        with cluster.worker.frozen():
+            assert gone(*held.pids)  # It would share the cores with the next job.
+            assert held.finish()["attempts"] == 2
+    assert "started on second" in http.get(f"/v1/jobs/{held.id}/log").text
+    assert "loses its turn" in second.log.read_text()
 
 
 def test_the_worker_is_killed(cluster, held):

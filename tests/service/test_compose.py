@@ -1,7 +1,9 @@
 """docker-compose.yml is valid, and the commands and settings in it make a working service."""
 
+import hashlib
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,8 +15,12 @@ import httpx
 import pytest
 import torch
 
+from graphlathe.limits import Limits
+from graphlathe_app.settings import Settings
+from graphlathe_app.store.artifacts import Artifacts
 from tests.service.processes import KEY, S3, Process, Redis, environment, free_port, until
 from tests.service.programs import finished, submit, tiny
+from tests.service.proxies import breaking_proxy
 from tests.support import require_program
 
 ROOT = Path(__file__).parents[2]
@@ -48,9 +54,44 @@ def test_no_secret_has_a_default(secret):
     assert secret in refused.stderr
 
 
-def test_its_commands_run_a_job_through_s3(postgres, tmp_path):
+def test_every_setting_is_passed_on():
+    names = {*Settings.model_fields, *(f"limits__{name}" for name in Limits.model_fields)}
+    names -= {"data_dir", "lock_dir", "database_url", "broker_url"}  # The stack sets these.
+    given = {f"GRAPHLATHE_{name.upper()}": "100" for name in names} | {"AWS_SESSION_TOKEN": "100"}
+    services = json.loads(compose_config(**SECRETS | given).stdout)["services"]
+    assert given.items() <= services["api"]["environment"].items()
+    only_api = ("API_KEY", "METRICS_TOKEN", "SECURE_COOKIES", "ROOT_PATH")
+    assert {*given} - {*services["worker"]["environment"]} == {f"GRAPHLATHE_{n}" for n in only_api}
+    assert services["worker"]["stop_grace_period"] == "2m0s"
+    assert services["migrate"]["volumes"][0] in services["api"]["volumes"]
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with S3(tmp_path_factory.mktemp("s3")) as running:
+        yield running
+
+
+@pytest.mark.parametrize("silently", [False, True])
+def test_a_download_from_s3_goes_on_from_where_it_broke(s3, tmp_path, monkeypatch, silently):
+    content = os.urandom(24 * 2**20)
+    (tmp_path / "file").write_bytes(content)
+    key = f"project/{hashlib.sha256(content).hexdigest()}"
+    for name in {*os.environ} - {*environment()}:
+        monkeypatch.delenv(name)
+    for name, value in s3.settings.items():
+        monkeypatch.setenv(name, value)
+    Artifacts("s3://graphlathe", 60).put(key, tmp_path / "file")
+    # More often than the library itself would resume.
+    with breaking_proxy(s3.port, (9 if silently else 1.5) * 2**20, silently) as (url, carried):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        assert Artifacts("s3://graphlathe", 1).read(key) == content
+    assert len(carried) >= 2
+    assert sum(carried) < 1.5 * len(content)
+
+
+def test_its_commands_run_a_job_through_s3(postgres, s3, tmp_path):
     with ExitStack() as running:
-        s3 = running.enter_context(S3(tmp_path))
         redis = running.enter_context(Redis(tmp_path))
         storage = environment(**s3.settings)
         config = compose_config(**storage | SECRETS)

@@ -4,11 +4,12 @@ import hashlib
 import io
 import os
 import re
+import select
 import signal
 import socket
-import subprocess
-import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -17,13 +18,13 @@ import graphlathe
 from graphlathe_workers import sandbox
 from tests.service.processes import Server, gone, until
 from tests.service.programs import QUICK, TROUBLES, finished, holding, submit, tiny, troubled
-from tests.support import require_program
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     limits = {"job_memory": "1500MiB", "lease_seconds": 4, "max_attempts": 2}
+    limits |= {"job_disk": "40MiB", "stall_seconds": 3}
     with Server(folder, **TROUBLES, **limits) as server:
         yield server
 
@@ -80,6 +81,18 @@ def test_a_project_gets_no_cached_result_from_another(server, model):
         assert server.key.encode() not in text
 
 
+def test_a_result_that_would_pass_the_quota_fails_its_job_at_once(server, model):
+    for command in (["create", "small"], ["quota", "small", f"{len(tiny()) + 10}B"]):
+        assert server.run("projects", *command).returncode == 0
+    key = server.run("keys", "create", "--project", "small").stdout.strip()
+    with graphlathe.Client(server.url, key) as small:
+        job = small.wait(small.submit(small.upload(model).id, **QUICK).id)
+    assert (job.error.code, job.attempts) == ("limit_exceeded", 1)
+    assert "PROJECT_QUOTA" in job.error.message
+    size = f"{len(tiny()) / 1024:.1f}KiB"
+    assert re.search(rf"small +\S+ +{size} +\S+KiB", server.run("projects", "list").stdout)
+
+
 def test_the_users_own_inputs_reach_the_check(client, model, tmp_path):
     inputs = tmp_path / "inputs.pt"
     torch.save(list(torch.randn(12, 1, 3, 16, 16)), inputs)
@@ -112,11 +125,12 @@ def test_a_bundle_is_a_zip_and_a_dry_run_has_only_a_report(server, client, model
     [
         ("crash", "crashed", "Segmentation fault", 1),
         ("hog", "out_of_memory", "GRAPHLATHE_JOB_MEMORY", 1),
+        ("fill", "limit_exceeded", "GRAPHLATHE_JOB_DISK", 1),
         ("die", "killed", "attempt 2 of 2", 2),
     ],
 )
 def test_a_job_that_breaks_fails_alone_with_its_cause(server, action, code, cause, attempts):
-    broken, fine = submit(server.http, troubled(action)), submit(server.http)
+    broken, fine = submit(server.http, troubled(action, 50)), submit(server.http)
     job = finished(server.http, broken, "failed")
     assert (job["error"]["code"], job["attempts"]) == (code, attempts)
     assert cause in job["error"]["message"]
@@ -167,7 +181,50 @@ def test_endless_headers_are_refused(server):
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
-def test_the_first_start_makes_a_private_key_and_shows_it_once(tmp_path):
+def test_half_sent_requests_are_closed_but_a_long_poll_is_not(server):
+    head = "POST /v1/{} HTTP/1.1\r\nHost: x\r\nContent-Length: 900\r\n\r\n"
+    halves = ["", "GET /heal", head.format("jobs"), head.format("programs")]
+    halves += ["GET /healthz HTTP/1.1\r\nHost: x\r\n\r\nGET /heal"]
+    connections = [socket.create_connection(("127.0.0.1", server.port)) for _ in halves]
+    for connection, half in zip(connections, halves, strict=True):
+        connection.sendall(half.encode())
+
+    def is_closed(connection):
+        with suppress(ConnectionError):
+            if connection is not connections[0]:
+                connection.sendall(b"t")  # A trickle must not keep it open.
+            ready = select.select([connection], [], [], 0.02)[0]
+            return ready and not connection.recv(1000)
+        return True
+
+    waiting = submit(server.http, options={"target": "cuda"})
+    with ThreadPoolExecutor(1) as pool:
+        poll = pool.submit(server.http.get, f"/v1/jobs/{waiting}?wait=4")
+        until(lambda: all(list(map(is_closed, connections))), 30)
+        assert poll.result().status_code == 200
+    for connection in connections:
+        connection.close()
+
+
+def test_uploads_that_die_with_the_server_free_their_slots(tmp_path, redis):
+    settings = {"database_url": f"sqlite:///{tmp_path}/db", "broker_url": redis.url}
+    head = "POST /v1/inputs HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\nAuthorization: Bearer "
+    with Server(tmp_path, max_open_uploads=2, **settings) as server:
+        resumable = server.http.post("/v1/uploads", json={}).json()
+        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+            connection.sendall(f"{head}{server.key}\r\n\r\nhalf".encode())
+            until(lambda: len(list(server.data_dir.glob("uploads/[!.]*"))) == 2)
+            assert server.http.post("/v1/inputs", content=b"whole").status_code == 413
+            server.kill()
+        server.start()
+        assert server.http.post("/v1/inputs", content=b"whole").status_code == 201
+        assert server.http.get("/v1/uploads").json() == [resumable]
+        server.http.delete(f"/v1/uploads/{resumable['id']}")
+        assert list(server.data_dir.glob("uploads/*")) == []
+    assert "/login, with the key in GRAPHLATHE_API_KEY" in server.log.read_text()
+
+
+def test_the_first_start_makes_a_private_key_and_each_start_prints_its_link(tmp_path):
     server = Server(tmp_path, api_key="")
     for _ in range(2):
         server.start()
@@ -179,35 +236,6 @@ def test_the_first_start_makes_a_private_key_and_shows_it_once(tmp_path):
             ).is_success
         finally:
             assert server.stop() == 0
-    assert server.log.read_text().count(key) == 1
-    assert f"{server.url}/login#key={key}" in server.log.read_text()
+    assert server.log.read_text().count(f"{server.url}/login#key={key}") == 2
     for name in ("api-key", "graphlathe.db"):
         assert (server.data_dir / name).stat().st_mode & 0o077 == 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a mount namespace")
-def test_a_full_artifact_disk_refuses_clearly_and_recovers(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    mount = 'mount -t tmpfs -o size=1m none "$0" && exec "$@"'
-    private = [require_program("unshare"), "-Urm", "sh", "-c", mount, str(disk)]
-    if subprocess.run([*private, "true"], capture_output=True).returncode:
-        pytest.skip("this user may not make a mount namespace")
-    server = Server(tmp_path, storage_url=disk.as_uri(), lease_seconds=4, max_attempts=1)
-    server.command[:0] = private
-    with server:
-        http = server.http
-        response = http.post("/v1/inputs", content=bytes(2**21))
-        assert (response.status_code, response.json()["error"]["code"]) == (507, "storage_full")
-        program = tiny()
-        http.post("/v1/programs", content=program)
-        # Takes every page that the program left.
-        filler = http.post("/v1/inputs", content=bytes(2**20 - -(-len(program) // 4096) * 4096))
-        assert filler.status_code == 201
-        program_id = http.get("/v1/programs").json()["items"][0]["id"]
-        request = {"program_id": program_id, "options": QUICK}
-        job = finished(http, http.post("/v1/jobs", json=request).json()["id"], "failed")
-        assert (job["error"]["code"], job["result"]) == ("storage_full", None)
-
-        http.delete(f"/v1/inputs/{filler.json()['id']}")
-        until(lambda: http.post("/v1/inputs", content=bytes(2**17)).is_success)
-        finished(http, http.post("/v1/jobs", json=request).json()["id"])

@@ -6,8 +6,8 @@ from sqlalchemy import MetaData, insert
 
 import graphlathe_migrations as migrations
 from graphlathe_app.store import jobs
-from graphlathe_app.store.database import connect
 from graphlathe_app.store.tables import metadata
+from tests.service.fixtures import open_service
 
 
 def test_the_migrations_build_the_schema_that_the_code_uses(service):
@@ -15,10 +15,10 @@ def test_the_migrations_build_the_schema_that_the_code_uses(service):
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
-def test_data_from_the_first_schema_survives_every_later_one(database_url):
-    engine = connect(database_url)
+def test_data_from_the_first_schema_survives_every_later_one(database_url, tmp_path):
     first, *later = migrations.revisions()
-    migrations.upgrade(engine, first)
+    service = open_service(tmp_path, first, database_url=database_url)
+    engine = service.engine
     old = MetaData()
     old.reflect(engine)
     made = {"created_at": datetime(2027, 1, 1, tzinfo=UTC)}
@@ -31,7 +31,7 @@ def test_data_from_the_first_schema_survives_every_later_one(database_url):
         tag = {"job_id": "j", "project_id": "p", "tag": "kept"}
         connection.execute(insert(old.tables["job_tags"]).values(**tag, **made))
     for revision in (*later, "head"):
-        migrations.upgrade(engine, revision)
+        migrations.upgrade(service, revision)
     found = jobs.get(engine, "p", "j")
     assert (found.tags, found.metrics.speedup) == (["kept"], 1.5)
     assert found.created_at == made["created_at"]

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from sqlalchemy import func, select, update
 
+from graphlathe.catalog.runtimes import queues
 from graphlathe_app.store import blobs, fleet, sweeper, tables, transitions
 from tests.service.fixtures import new_caller
 from tests.service.processes import until
@@ -17,7 +18,7 @@ RESULT = bytes(range(256)) * 40
 
 
 def take(service, seconds=60, devices=("cpu",), formats=("pt2",)):
-    job_id = transitions.next_job(service.engine, devices, formats)
+    job_id = transitions.next_job(service.engine, queues(devices, formats))
     return job_id and transitions.claim(service.engine, job_id, "worker", seconds)
 
 
@@ -176,7 +177,8 @@ def test_an_idempotency_key_makes_one_job(api, service):
 
     with ThreadPoolExecutor(6) as pool:
         assert len({job.json()["id"] for job in pool.map(lambda _: send(), range(6))}) == 1
-    assert send(tags=["changed"]).status_code == 409
+    for change in ({"tags": ["x"]}, {"options": {"threads": 1}}, {"model_name": "x"}):
+        assert send(**change).status_code == 409
     submit(new_caller(api.app, "other"), headers={"Idempotency-Key": "nightly"})
     with service.engine.connect() as connection:
         assert connection.scalar(select(func.count()).select_from(tables.jobs)) == 2

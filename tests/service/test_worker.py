@@ -1,24 +1,28 @@
-"""The sandbox, the reservation of cores and the limit on time."""
+"""The sandbox, turns on the cores, the limit on time, and what a job is handed."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from graphlathe.errors import GraphlatheError, InvalidOptions
+from graphlathe.errors import InvalidOptions
 from graphlathe_app.main import create_app
-from graphlathe_app.settings import Settings
+from graphlathe_app.store import transitions
 from graphlathe_workers import devices, sandbox
-from graphlathe_workers.attempt import _plain_size
+from graphlathe_workers.attempt import Attempt, _plain_size
+from graphlathe_workers.job_folder import JobFolder
 from graphlathe_workers.launcher import Failure, Interrupted
+from graphlathe_workers.turns import Turns
 from graphlathe_workers.worker import Worker
 from tests.service.fixtures import new_caller, open_service
-from tests.service.programs import finished, submit
+from tests.service.programs import finished, sample_report, submit
 
 PROBE = """
 import json, os, socket, subprocess, sys
@@ -85,16 +89,77 @@ def test_a_link_is_not_taken_for_a_result(tmp_path):
 
 def test_workers_take_turns_on_shared_cores_and_gpus_only(tmp_path):
     first = devices.Machine({}, "GPU-a", [1000, 1001], [], {})
-    impatient = threading.Event()
-    impatient.set()
-    with first.reserved(tmp_path, impatient):
-        for rival in (replace(first, gpu=None, cpus=[1001, 1002]), replace(first, cpus=[1002])):
-            with pytest.raises(Interrupted), rival.reserved(tmp_path, impatient):
+
+    def turn(**changes):
+        return Turns(tmp_path, "w", replace(first, **changes).parts, 60).take(lambda: True)
+
+    with turn():
+        for rival in ({"gpu": None, "cpus": [1001, 1002]}, {"cpus": [1002]}):
+            with pytest.raises(Interrupted), turn(**rival):
                 pass
-        with replace(first, gpu="GPU-b", cpus=[1002]).reserved(tmp_path, impatient):
+        with turn(gpu="GPU-b", cpus=[1002]):
             pass
-    with first.reserved(tmp_path, impatient):
+    with turn():
         pass
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_no_two_of_many_workers_have_a_turn_at_once(tmp_path):
+    inside = threading.Lock()
+
+    def work(_):
+        with Turns(tmp_path, "w", ["core"], 60).take(lambda: False):
+            assert inside.acquire(blocking=False)
+            time.sleep(0.02)
+            inside.release()
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(18)))
+
+
+def test_a_worker_with_a_full_disk_leaves_jobs_to_one_with_room(tmp_path, monkeypatch):
+    service = open_service(tmp_path)
+    machine = devices.Machine({"cpu": "A CPU"}, None, [0], ["pt2"], {})
+    full, other = Worker(service, machine), Worker(service, machine)
+    monkeypatch.setattr(full, "_disk_full", lambda: True)
+    monkeypatch.setattr(other, "_disk_full", lambda: False)
+    api = new_caller(create_app(service), "default")
+    job_id = submit(api)
+    full._check_in()
+    assert "full disk" in api.get(f"/v1/jobs/{job_id}").json()["waiting_for"]
+    assert full._next() == job_id
+    other._check_in()
+    assert (full._next(), other._next()) == (None, job_id)
+
+
+def test_a_calibration_file_reaches_the_jobs_folder_and_parts_the_cache(tmp_path):
+    service = open_service(tmp_path)
+    api, seen = new_caller(create_app(service), "default"), []
+    machine = devices.Machine({"cpu": "A CPU"}, None, [0], ["pt2"], {})
+
+    def engine(order, *_):
+        folder = JobFolder(order.folder)
+        seen.append({name: (folder.root / at).read_bytes() for name, at in folder.given().items()})
+        folder.result.write_bytes(b"result")
+        folder.report.write_text(sample_report().model_dump_json())
+
+    launcher = SimpleNamespace(warm_up=bool, run=engine)
+    one, two = (api.post("/v1/inputs", content=text).json()["id"] for text in (b"1", b"2"))
+    requests = [{}, {"inputs_id": one}, {"calibration_id": one}, *[{"calibration_id": two}] * 2]
+    for request in requests:
+        job_id = submit(api, **request)
+        for file_id in request.values():
+            assert api.delete(f"/v1/inputs/{file_id}").status_code == 409
+        job = transitions.claim(service.engine, job_id, "w", 60)
+        Attempt(service, machine, job, JobFolder(tmp_path / "job"), bool).run(
+            launcher, tmp_path, "w"
+        )
+        shown = finished(api, job_id)
+    assert seen == [{}, {"inputs": b"1"}, {"calibration": b"1"}, {"calibration": b"2"}]
+    assert shown["cached_from"]
+    assert shown["calibration_id"] == two
+    request = {"program_id": shown["program_id"], "calibration_id": shown["program_id"]}
+    assert api.post("/v1/jobs", json=request).status_code == 404
 
 
 @pytest.mark.parametrize("cpus", ["", "a", "1-0", "0,,1", "0-99999999999", "-1"])
@@ -111,23 +176,3 @@ def test_a_job_is_held_to_its_time(tmp_path, monkeypatch):
         error = finished(api, submit(api), "failed")["error"]
     assert error["code"] == "timeout"
     assert "GRAPHLATHE_JOB_SECONDS" in error["message"]
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("GRAPHLATHE_DATABASE_URL", "mysql://user:hunter2@db"),
-        ("GRAPHLATHE_DATABASE_URL", "postgresql://user:hunter2@db:port"),
-        ("GRAPHLATHE_BROKER_URL", "redis://:hunter2@cache"),
-        ("GRAPHLATHE_MAX_UPLOAD_SIZE", "plenty"),
-        ("GRAPHLATHE_LIMITS__NODES", "0"),
-        ("GRAPHLATHE_LIMITS", "{"),
-    ],
-)
-def test_a_bad_setting_is_named_but_not_quoted(monkeypatch, name, value):
-    for existing in [key for key in os.environ if key.startswith("GRAPHLATHE_")]:
-        monkeypatch.delenv(existing)
-    monkeypatch.setenv(name, value)
-    with pytest.raises(GraphlatheError, match=name) as refusal:
-        Settings.load()
-    assert "hunter2" not in str(refusal.value)

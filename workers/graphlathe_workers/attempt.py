@@ -1,11 +1,12 @@
 """One attempt at a claimed job: fetch its files, run it in a subprocess and publish the outcome."""
 
-import errno
+import hashlib
+import json
 import logging
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,18 +19,19 @@ from graphlathe.report import Report
 from graphlathe.resources import Problem
 from graphlathe.support.files import sha256_of
 from graphlathe.support.hardware import cpu_name
-from graphlathe_app.errors import Refusal, StorageFull
+from graphlathe_app import disk
+from graphlathe_app.errors import Refusal
 from graphlathe_app.service import Service
-from graphlathe_app.settings import Settings
+from graphlathe_app.settings import Settings, env_file
 from graphlathe_app.store import blobs, files, transitions
 from graphlathe_app.store.artifacts import Damaged
-from graphlathe_app.store.database import Record
-from graphlathe_app.store.jobs import digest_of
+from graphlathe_app.store.database import Record, is_full
 from graphlathe_app.store.tables import jobs
-from graphlathe_workers.devices import Machine, default_memory
+from graphlathe_workers.budget import Budget
+from graphlathe_workers.devices import Machine
 from graphlathe_workers.heartbeat import Heartbeat
-from graphlathe_workers.job_folder import Assignment, JobFolder
-from graphlathe_workers.launcher import Failure, Interrupted, Launcher
+from graphlathe_workers.job_folder import Assignment, JobFolder, remove
+from graphlathe_workers.launcher import Failure, Interrupted, Launcher, disk_full
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -50,13 +52,14 @@ class Attempt:
         self._shutting_down = shutting_down
         self._heartbeat = Heartbeat(service, job, folder)
 
-    def run(self, launcher: Launcher, worker_name: str) -> None:
+    def run(self, launcher: Launcher, ticket: Path, worker_name: str) -> None:
         context = {"job_id": self.job.id, "attempt": self.job.attempts}
         log.info("Started", extra=context)
         self._heartbeat.note(f"Attempt {self.job.attempts} started on {worker_name}.")
-        with self._heartbeat:
+        with self._heartbeat, ExitStack() as cleanup:
+            cleanup.callback(remove, self.folder.root)
             try:
-                outcome, held = "Succeeded", self._produce(launcher)
+                outcome, held = "Succeeded", self._produce(launcher, ticket)
             except Interrupted:
                 outcome, held = "Handed back", self._end(transitions.hand_back)
             except Exception as error:
@@ -66,36 +69,46 @@ class Attempt:
             outcome if held else "Dropped: it was cancelled or its lease ran out", extra=context
         )
 
-    def _produce(self, launcher: Launcher) -> bool:
+    def _produce(self, launcher: Launcher, ticket: Path) -> bool:
         sources = self._patiently(self._sources)
         cache_key = self._cache_key(sources)
         if self.job.use_cache and self._patiently(lambda: self._reuse(cache_key)):
             return True
-        self.folder.work.mkdir()
-        for path, blob in sources.items():
-            self.service.artifacts.fetch(blob, path)
-        launcher.run(
-            self._order(),
-            self.settings.job_seconds,
-            self.settings.job_memory or default_memory(),
-            lambda: self._heartbeat.lost or self._shutting_down(),
-        )
+        self.folder.work.mkdir(parents=True)
+        if sum(file.size for file in sources.values()) > disk.room(self.folder.root):
+            raise disk_full()
+        for path, file in sources.items():
+            with path.open("wb") as copy:
+                copy.writelines(self._stored(file.blob))
+        launcher.warm_up(self._called_off)
+        budget = Budget(self.settings, self.folder.root)
+        launcher.run(self._order(ticket), budget.enforce, self._called_off)
         report = self._report()
         return self._patiently(lambda: self._publish(report, cache_key))
 
-    def _sources(self) -> dict[Path, str]:
-        job, folder = self.job, self.folder
-        found = {folder.program: files.get(self.engine, job.project_id, "program", job.program_id)}
-        if job.inputs_id:
-            found[folder.inputs] = files.get(self.engine, job.project_id, "inputs", job.inputs_id)
-        return {path: row.blob for path, row in found.items()}
+    def _called_off(self) -> bool:
+        return self._heartbeat.lost or self._shutting_down()
 
-    def _cache_key(self, sources: dict[Path, str]) -> str:
+    def _stored(self, blob: str) -> Iterator[memoryview]:
+        for chunk in self.service.artifacts.verified(blob):
+            if self._called_off():
+                raise Interrupted
+            yield chunk
+
+    def _sources(self) -> dict[Path, Record]:
+        """The job's files, by where each goes in its folder."""
+        with self.engine.connect() as connection:
+            found = files.of_job(connection, self.job.project_id, self.job)
+        return {getattr(self.folder, name.removesuffix("_id")): row for name, row in found.items()}
+
+    def _cache_key(self, sources: dict[Path, Record]) -> str:
         machine = self.machine
         hardware = [cpu_name(), len(machine.cpus), machine.devices[self.job.device]]
         software = [machine.versions, machine.formats, self.settings.custom_ops]
         # A blob's key holds its project, so projects never share an entry.
-        return digest_of([list(sources.values()), self.job.options, hardware, software])
+        content = {path.name: file.blob for path, file in sources.items()}
+        described = json.dumps([content, self.job.options, hardware, software], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()
 
     def _reuse(self, cache_key: str) -> bool:
         query = select(jobs).filter_by(cache_key=cache_key).where(jobs.c.result_blob.is_not(None))
@@ -107,7 +120,7 @@ class Attempt:
         # Its files may be gone or damaged by now. The job then runs after all.
         with suppress(Damaged, IntegrityError, ValidationError):
             report = Report.model_validate_json(self.service.artifacts.read(earlier.report_blob))
-            for _ in self.service.artifacts.verified(earlier.result_blob):
+            for _ in self._stored(earlier.result_blob):
                 pass
             self._heartbeat.note(f"Job {source} was the same, so its result is used again.")
             self._heartbeat.beat()
@@ -116,11 +129,12 @@ class Attempt:
             return transitions.succeed(self.engine, self.job, report, cached_from=source, **outputs)
         return False
 
-    def _order(self) -> Assignment:
+    def _order(self, ticket: Path) -> Assignment:
         cache = self.settings.folder("tuning") / self.job.project_id
         cache.mkdir(exist_ok=True)
         return Assignment(
             folder=self.folder.root,
+            ticket=ticket,
             cache=cache,
             options=self.job.options,
             limits=self.settings.limits,
@@ -159,6 +173,8 @@ class Attempt:
             return transitions.succeed(self.engine, self.job, report, **outputs)
 
     def _give_up(self, failure: Failure) -> bool:
+        if failure.code == "crashed" and disk.room(self.folder.root.parent) < 0:
+            failure = disk_full()
         if not failure.passing:
             return self._end(transitions.fail, failure.code, str(failure))
         delay = self.settings.lease_seconds / 6 * self.job.attempts
@@ -166,7 +182,9 @@ class Attempt:
         return self._end(transitions.retry, failure.code, str(failure), attempts, delay)
 
     def _end(self, transition: Callable[..., bool], *arguments: object) -> bool:
-        self._patiently(self._heartbeat.beat)  # Saves the last of the log.
+        self._heartbeat.take_log()
+        remove(self.folder.root)  # It may be what has filled the disk that the database needs.
+        self._patiently(self._heartbeat.beat)
         return self._patiently(lambda: transition(self.engine, self.job, *arguments))
 
     def _patiently(self, step: Callable[[], T]) -> T:
@@ -174,8 +192,8 @@ class Attempt:
         while True:
             try:
                 return step()
-            except OperationalError:
-                if self._shutting_down():
+            except OperationalError as error:
+                if self._shutting_down() or (is_full(error) and self.folder.root.exists()):
                     raise
                 time.sleep(0.5)
 
@@ -185,8 +203,8 @@ def _as_failure(error: Exception, context: dict[str, Any]) -> Failure:
         return error
     if isinstance(error, Refusal):
         return Failure(error.code, str(error), passing=error.status >= 500)
-    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-        return Failure(StorageFull.code, "The worker's disk is full.", passing=True)
+    if disk.ran_out(error) or is_full(error):
+        return disk_full()
     log.error("The attempt failed", exc_info=error, extra=context)
     return Failure("internal_error", "The worker failed. Its log has the cause.", passing=True)
 
@@ -208,7 +226,8 @@ def _read(path: Path) -> bytes:
 
 def _private_paths(settings: Settings, artifacts: Path | None) -> list[Path]:
     """What a job must not read, even if it lies among Python's own files."""
-    paths = [settings.data_dir, settings.lock_dir, Path(".env"), *filter(None, [artifacts])]
+    paths = [settings.data_dir, settings.lock_dir, Path(".env")]
+    paths += filter(None, [artifacts, env_file()])
     paths += [Path(value) for name, value in os.environ.items() if name.endswith("_TOKEN_FILE")]
     if settings.database.startswith("sqlite"):
         paths += [Path(f"{make_url(settings.database).database}{end}") for end in ("", "-wal")]

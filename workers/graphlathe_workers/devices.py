@@ -1,22 +1,19 @@
-"""Finds what this host can run, and reserves it so that timings have it to themselves."""
+"""Finds what this host can run."""
 
-import fcntl
 import json
 import logging
 import os
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from graphlathe.catalog.runtimes import RUNTIMES, offered
 from graphlathe.errors import InvalidOptions, Unsupported
-from graphlathe.support.hardware import cpu_name, total_memory
-from graphlathe_workers.launcher import Interrupted
+from graphlathe.support.hardware import cpu_name
 
 log = logging.getLogger(__name__)
 
@@ -63,21 +60,10 @@ class Machine:
         wanted = {kind: model for kind, model in devices.items() if not only or kind in only}
         return cls(wanted, uuid, _own_cpus(), offered(wanted), versions)
 
-    @contextmanager
-    def reserved(self, folder: Path, stop: threading.Event) -> Iterator[None]:
-        """Hold its cores and GPU against every other worker that uses this lock folder."""
-        names = sorted({_core(cpu) for cpu in self.cpus} | ({self.gpu} if self.gpu else set()))
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            folder.chmod(0o1777)  # Workers of different users share the cores too.
-        with ExitStack() as held:
-            # Whoever waits holds the gates, so a busy worker cannot take every turn.
-            with ExitStack() as gates:
-                for name in names:
-                    gates.enter_context(_locked(folder / f"{name}.gate", stop))
-                for name in names:
-                    held.enter_context(_locked(folder / name, stop))
-            yield
+    @property
+    def parts(self) -> set[str]:
+        """Names for its physical cores and its GPU, which every worker of the host agrees on."""
+        return {*map(_core, self.cpus), *filter(None, [self.gpu])}
 
 
 def pin_to(cpus: str) -> None:
@@ -93,10 +79,6 @@ def pin_to(cpus: str) -> None:
             )
         chosen.update(range(bounds[0], bounds[1] + 1))
     os.sched_setaffinity(0, chosen)
-
-
-def default_memory() -> int:
-    return total_memory() * 4 // 5
 
 
 def _own_cpus() -> list[int]:
@@ -122,25 +104,3 @@ def _gpus() -> list[tuple[str, str]]:
     # CUDA_VISIBLE_DEVICES knows a slice of a GPU by another prefix.
     found = json.loads(probe.stdout.splitlines()[-1])
     return [(name, f"{'MIG' if ' MIG ' in name else 'GPU'}-{uuid}") for name, uuid in found]
-
-
-@contextmanager
-def _locked(path: Path, stop: threading.Event) -> Iterator[None]:
-    path.mkdir(exist_ok=True)
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        while not try_lock(descriptor):
-            if stop.wait(0.1):
-                raise Interrupted
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def try_lock(descriptor: int) -> bool:
-    """The kernel drops the lock when its holder dies, however that happens."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

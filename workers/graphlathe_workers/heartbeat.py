@@ -38,9 +38,13 @@ class Heartbeat:
         with self._turn:
             self._unsaved += f"{line}\n"
 
-    def beat(self) -> None:
+    def take_log(self) -> None:
         with self._turn:
             self._unsaved += self._new_log()
+
+    def beat(self) -> None:
+        self.take_log()
+        with self._turn:
             engine, seconds = self._service.engine, self._service.settings.lease_seconds
             if not transitions.renew(engine, self._job, seconds, self._unsaved, **self._state()):
                 self.lost = True

@@ -7,6 +7,8 @@ import resource
 import signal
 import sys
 import tempfile
+import threading
+import time
 import traceback
 import zipfile
 from contextlib import suppress
@@ -14,8 +16,9 @@ from pathlib import Path
 
 import graphlathe
 from graphlathe.resources import Problem
+from graphlathe_app import disk
 from graphlathe_workers import sandbox
-from graphlathe_workers.job_folder import Assignment, JobFolder
+from graphlathe_workers.job_folder import DISK_FULL, TURN_LOST, Assignment, JobFolder, unexpired
 
 
 def run(order: Assignment) -> None:
@@ -23,19 +26,22 @@ def run(order: Assignment) -> None:
     with folder.progress.open("a", buffering=1) as progress:
         try:
             _isolate(order, folder)
+            threading.Thread(target=_end_with_turn, args=[order.ticket], daemon=True).start()
             result = graphlathe.optimize(
                 folder.program.name,
                 folder.work / "output",
-                inputs=folder.inputs.name if folder.inputs.exists() else None,
                 progress=lambda *state: print(json.dumps(state), file=progress),
                 limits=order.limits,
                 custom_ops=order.custom_ops,
+                **folder.given(),
                 **order.options,
             )
             if result.path is not None:
                 _pack(Path(result.path), folder.result)
             folder.report.write_text(result.report.model_dump_json())
         except Exception as error:
+            if disk.ran_out(error):  # So it may not be able to leave a file that says so.
+                os._exit(DISK_FULL)
             folder.problem.write_text(_explain(error).model_dump_json())
 
 
@@ -69,6 +75,13 @@ def _isolate(order: Assignment, folder: JobFolder) -> None:
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stderr)
     logging.getLogger("graphlathe").setLevel(logging.INFO)
+
+
+def _end_with_turn(ticket: Path) -> None:
+    """A stopped worker enforces no limit, and another takes the cores."""
+    while unexpired(ticket):
+        time.sleep(0.5)
+    os._exit(TURN_LOST)
 
 
 def _pack(output: Path, target: Path) -> None:

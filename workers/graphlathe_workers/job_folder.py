@@ -1,5 +1,9 @@
 """All that passes between a worker and a job's subprocess."""
 
+import os
+import shutil
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +12,19 @@ from pydantic import BaseModel
 
 from graphlathe.limits import Limits
 
+# Exit statuses of a job. In the second case, its worker stopped renewing its turn on the cores.
+DISK_FULL, TURN_LOST = 74, 75
+
+
+def unexpired(ticket: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return ticket.stat().st_mtime > time.time()
+    return False
+
 
 class Assignment(BaseModel):
     folder: Path
+    ticket: Path
     cache: Path
     options: dict[str, Any]
     limits: Limits
@@ -36,6 +50,14 @@ class JobFolder:
         return self.root / "inputs.pt"
 
     @property
+    def calibration(self) -> Path:
+        return self.root / "calibration.pt"
+
+    def given(self) -> dict[str, Any]:
+        """The arguments of `optimize` for the files, besides the program, that the job has."""
+        return {path.stem: path.name for path in (self.inputs, self.calibration) if path.exists()}
+
+    @property
     def log(self) -> Path:
         return self.root / "log"
 
@@ -58,3 +80,13 @@ class JobFolder:
     @property
     def problem(self) -> Path:
         return self.work / "problem.json"
+
+
+def remove(folder: Path) -> None:
+    """Unlike `rmtree` alone, this also removes what a job made read-only."""
+    for parent, names, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -3,15 +3,12 @@
 import os
 import signal
 import site
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-
-import psutil
-from pydantic import ByteSize
+from contextlib import contextmanager
 
 from graphlathe.support.forks import ForkServer, ServerDied
-from graphlathe_workers.job_folder import Assignment
+from graphlathe_app.errors import StorageFull
+from graphlathe_workers.job_folder import DISK_FULL, TURN_LOST, Assignment
 
 # Only these reach a job. Everything else in the worker's environment may be a secret.
 _PASSED_NAMES = {"PATH", "HOME", "LANG", "TZ", "PYTHONPATH", "CC", "CXX", "ATEN_CPU_CAPABILITY"}
@@ -25,6 +22,10 @@ class Failure(Exception):
     def __init__(self, code: str, message: str, passing: bool = False) -> None:
         super().__init__(message)
         self.code, self.passing = code, passing
+
+
+def disk_full() -> Failure:
+    return Failure(StorageFull.code, "The worker's disk is full.", passing=True)
 
 
 class Interrupted(Exception):
@@ -73,21 +74,28 @@ class Launcher:
         return self._template
 
     def run(
-        self, order: Assignment, seconds: float, memory: int, called_off: Callable[[], bool]
+        self, order: Assignment, enforce: Callable[[int], None], called_off: Callable[[], bool]
     ) -> None:
-        """Run a job until it and all that it started have ended. Raises unless it exits cleanly."""
+        """Run a job until it and all that it started have ended. Raises unless it exits cleanly.
+
+        `enforce` is called with its process id all along, and raises to end it.
+        """
         template = self.warm_up(called_off)
         with self._surviving():
-            pid, deadline = template.start(order.model_dump_json()), time.monotonic() + seconds
+            pid = template.start(order.model_dump_json())
             try:
                 while (code := template.ended.pop(pid, None)) is None:
                     if called_off():
                         raise Interrupted
-                    _enforce_limits(pid, deadline, seconds, memory)
+                    enforce(pid)
                     template.listen(_TICK)
             except BaseException:
                 template.kill(pid)
                 raise
+        if code == DISK_FULL:
+            raise disk_full()
+        if code == TURN_LOST:
+            raise Failure("worker_lost", "The worker stopped answering.", passing=True)
         if code == -signal.SIGKILL:
             message = (
                 "The job's process was killed, most likely because the host ran out of memory."
@@ -111,28 +119,3 @@ class Launcher:
             raise Failure(
                 "killed", "The process that starts jobs has died.", passing=True
             ) from None
-
-
-def _enforce_limits(pid: int, deadline: float, seconds: float, memory: int) -> None:
-    if time.monotonic() > deadline:
-        limit = f"{seconds:g} seconds (GRAPHLATHE_JOB_SECONDS)"
-        raise Failure("timeout", f"The job ran past its limit of {limit}.")
-    if _uses_more(pid, memory):
-        limit = f"{ByteSize(memory).human_readable()} (GRAPHLATHE_JOB_MEMORY)"
-        raise Failure("out_of_memory", f"The job went past its memory limit of {limit}.")
-
-
-def _uses_more(pid: int, limit: int) -> bool:
-    """Whether the process and its descendants hold more than `limit` bytes of memory."""
-    sizes = {}
-    with suppress(psutil.Error):
-        leader = psutil.Process(pid)
-        for process in (leader, *leader.children(recursive=True)):
-            with suppress(psutil.Error):
-                sizes[process] = process.memory_info().rss
-    if sum(sizes.values()) > limit:
-        # Forks share pages. Counting each page once is slow, so it is done only now.
-        for process in sizes:
-            with suppress(psutil.Error, AttributeError):
-                sizes[process] = process.memory_full_info().pss
-    return sum(sizes.values()) > limit

@@ -2,27 +2,27 @@
 
 import logging
 import math
-import os
-import shutil
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Self
 
 from sqlalchemy.exc import OperationalError
 
+from graphlathe.catalog.runtimes import queues
 from graphlathe.errors import Unsupported
+from graphlathe_app import disk, ownership
 from graphlathe_app.service import Service
 from graphlathe_app.store import fleet, sweeper, transitions
 from graphlathe_app.store.database import new_id
 from graphlathe_workers import sandbox
 from graphlathe_workers.attempt import Attempt
-from graphlathe_workers.devices import Machine, try_lock
-from graphlathe_workers.job_folder import JobFolder
+from graphlathe_workers.devices import Machine
+from graphlathe_workers.job_folder import JobFolder, remove, unexpired
 from graphlathe_workers.launcher import Interrupted, Launcher
+from graphlathe_workers.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,11 @@ class Worker:
         self.id, self.name = new_id(), name or socket.gethostname()
         self._isolation = self._find_isolation()
         self._launcher = Launcher(machine.gpu)
-        self._busy = threading.Lock()
+        self._turns = Turns(
+            self.settings.lock_dir, self.name, machine.parts, self.settings.lease_seconds
+        )
+        self._scratch = self.settings.folder("work") / self.id
+        self._busy, self._held = threading.Lock(), ExitStack()
         self._woken, self._stopping, self._stopped = (threading.Event() for _ in range(3))
         self._deadline = math.inf
 
@@ -61,8 +65,8 @@ class Worker:
         self._stopped.set()
         self._checking_in.join()
         self._launcher.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        os.close(self._scratch_lock)
+        remove(self._scratch)
+        self._held.close()
         with suppress(OperationalError):
             fleet.leave(self.service.engine, self.id)
         log.info("Worker stopped", extra={"worker": self.name})
@@ -83,9 +87,9 @@ class Worker:
             try:
                 while not self._stopping.is_set() and (not self._launcher.warm or self._next()):
                     # Importing torch is work too, so it also waits for the cores.
-                    with self.machine.reserved(self.settings.lock_dir, self._stopping):
+                    with self._turns.take(self._stopping.is_set) as ticket:
                         self._launcher.warm_up(self._stopping.is_set)
-                        self._run_one()
+                        self._run_one(ticket)
             except Interrupted:
                 pass
             except OperationalError as error:
@@ -94,19 +98,24 @@ class Worker:
                 log.exception("The worker could not take a job")
 
     def _next(self) -> str | None:
-        return transitions.next_job(self.service.engine, self.machine.devices, self.machine.formats)
+        kinds = set(queues(self.machine.devices, self.machine.formats))
+        if self._disk_full():
+            # It would use up every job's attempts. With no other worker, failing tells the cause.
+            kinds -= fleet.served_with_room(self.service.engine, besides=self.id)
+        return transitions.next_job(self.service.engine, sorted(kinds))
 
-    def _run_one(self) -> None:
-        if self._stopping.is_set() or not (job_id := self._next()):
+    def _disk_full(self) -> bool:
+        return disk.room(self._scratch) < 0
+
+    def _run_one(self, ticket: Path) -> None:
+        if self._stopping.is_set() or not unexpired(ticket) or not (job_id := self._next()):
             return
         if job := transitions.claim(
             self.service.engine, job_id, self.id, self.settings.lease_seconds
         ):
-            # Unlike `rmtree`, this also removes what a job made read-only.
-            with TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as name:
-                folder = JobFolder(Path(name))
-                attempt = Attempt(self.service, self.machine, job, folder, self._past_deadline)
-                attempt.run(self._launcher, self.name)
+            folder = JobFolder(self._scratch / job.lease)
+            attempt = Attempt(self.service, self.machine, job, folder, self._past_deadline)
+            attempt.run(self._launcher, ticket, self.name)
 
     def _past_deadline(self) -> bool:
         return time.monotonic() >= self._deadline
@@ -126,6 +135,8 @@ class Worker:
             "threads": len(self.machine.cpus),
             "versions": self.machine.versions,
             "sandbox": self._isolation,
+            "disk_full": self._disk_full(),
+            "waiting_for": self._turns.waiting_for,
         }
         fleet.check_in(self.service.engine, description, self.settings.lease_seconds)
         (self.settings.data_dir / "worker-alive").touch()  # For a container's health check.
@@ -141,16 +152,6 @@ class Worker:
 
     def _claim_scratch(self) -> None:
         """Make this worker's folder, and clear those of workers that died."""
-        parent = self.settings.folder("work")
-        # Made under a hidden name, so that no other worker sees it before it is locked.
-        draft, self._scratch = parent / f".{self.id}", parent / self.id
-        draft.mkdir()
-        self._scratch_lock = os.open(draft, os.O_RDONLY)
-        try_lock(self._scratch_lock)
-        draft.rename(self._scratch)
-        for folder in parent.glob("[!.]*"):
-            with suppress(FileNotFoundError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                if try_lock(descriptor):
-                    shutil.rmtree(folder, ignore_errors=True)
-                os.close(descriptor)
+        for folder in filter(ownership.orphaned, self._scratch.parent.glob("[!.]*")):
+            remove(folder)
+        self._held.enter_context(ownership.owned(self._scratch, Path.mkdir))

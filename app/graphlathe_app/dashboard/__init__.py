@@ -4,6 +4,7 @@ from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 
 from graphlathe_app.dashboard import pages
+from graphlathe_app.dashboard.rendering import problem_page as problem_page
 
 _ASSETS = [("graphlathe.display", "static"), ("graphlathe_app.dashboard", "static")]
 

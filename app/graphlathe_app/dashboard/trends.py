@@ -40,11 +40,11 @@ def transposes_per_job(buckets: Sequence[Bucket]) -> Markup:
     return over_time("Transposes per job over time", list(lines.values()), "{:g}".format)
 
 
-def _before_and_after(entries: Sequence[HistoryEntry], column: str, unit: str) -> Markup:
+def _before_and_after(entries: Sequence[HistoryEntry], column: str, unit: str, root: str) -> Markup:
     spell = getattr(units, unit)
     lines = [
         [
-            _point(entry.created_at, value, f"{spell(value)} {side}", f"/jobs/{entry.id}")
+            _point(entry.created_at, value, f"{spell(value)} {side}", f"{root}/jobs/{entry.id}")
             for entry in entries
             if (value := getattr(entry, column.format(side))) is not None
         ]
@@ -53,18 +53,19 @@ def _before_and_after(entries: Sequence[HistoryEntry], column: str, unit: str) -
     return over_time("Each job, before and after", lines, spell)
 
 
-def by_setup(entries: Sequence[HistoryEntry]) -> list[tuple[HistoryEntry, Markup, Markup]]:
-    """The newest job, and charts of latency and transposes, for each way that a model was timed."""
-    setups: dict[tuple[object, ...], list[HistoryEntry]] = {}
+def by_setup(
+    entries: Sequence[HistoryEntry], root: str
+) -> list[tuple[HistoryEntry, Markup, Markup]]:
+    """The newest job, and charts of latency and transposes, for each set of like results."""
+    setups: dict[str, list[HistoryEntry]] = {}
     for entry in entries:
         if entry.latency_after_ms is not None:
-            key = (entry.hardware, entry.threads, entry.target, entry.format)
-            setups.setdefault(key, []).append(entry)
+            setups.setdefault(entry.setup or entry.id, []).append(entry)
     return [
         (
             alike[0],
-            _before_and_after(alike, "latency_{}_ms", "milliseconds"),
-            _before_and_after(alike, "transposes_{}", "count"),
+            _before_and_after(alike, "latency_{}_ms", "milliseconds", root),
+            _before_and_after(alike, "transposes_{}", "count", root),
         )
         for alike in setups.values()
     ]

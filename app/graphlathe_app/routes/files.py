@@ -22,6 +22,7 @@ from graphlathe_app.errors import (
     InvalidRequest,
     NotFound,
     OutOfStep,
+    OverQuota,
     StorageFull,
     TooLarge,
     Unavailable,
@@ -29,6 +30,7 @@ from graphlathe_app.errors import (
 from graphlathe_app.routes.parameters import Cursor, Limit
 from graphlathe_app.service import Service
 from graphlathe_app.store import files
+from graphlathe_app.store.database import new_id
 
 _BINARY = {"type": "string", "format": "binary"}
 _RAW = {"application/octet-stream": {"schema": _BINARY}}
@@ -60,7 +62,7 @@ def _complete(service: Service, project_id: str, expected: str | None, **row: An
     with uploads.held(path):
         try:
             stored = _accept(service, project_id, path, sha256_of(path), expected, **row)
-        except (Unavailable, StorageFull):
+        except (Unavailable, StorageFull, OverQuota):
             raise
         except GraphlatheError:
             path.unlink()
@@ -98,17 +100,14 @@ def collection(kind: files.Kind, plural: str) -> APIRouter:
             return await run_in_threadpool(
                 _complete, service, project_id, sha256, id=upload_id, kind=kind, name=name
             )
-        file_id = uploads.begin(settings, project_id)
-        path = uploads.location(settings, project_id, file_id)
-        try:
-            with uploads.held(path) as file:
-                found, form_name = await uploads.receive(request, settings, file)
+        allowance = await run_in_threadpool(uploads.Allowance, service, project_id)
+        with uploads.whole(settings, project_id) as path:
+            with path.open("wb") as file:
+                found, form_name = await uploads.receive(request, allowance, file)
             name = name or "".join(filter(str.isprintable, form_name or ""))[-255:] or None
             return await run_in_threadpool(
-                _accept, service, project_id, path, found, sha256, id=file_id, kind=kind, name=name
+                _accept, service, project_id, path, found, sha256, id=new_id(), kind=kind, name=name
             )
-        finally:
-            path.unlink(missing_ok=True)
 
     @router.get("", name=f"list_{plural}")
     def listing(
@@ -152,8 +151,14 @@ class UploadRequest(BaseModel):
 @router.post("", status_code=201, responses=documented(TooLarge, StorageFull))
 def begin_upload(body: UploadRequest, caller: Caller, service: CurrentService) -> Upload:
     """Start an upload that can resume. Complete it with `POST /v1/programs?upload_id=`."""
-    uploads.require_size(service.settings, body.size)
+    uploads.Allowance(service, caller.project_id).require(body.size, body.size)
     return Upload(id=uploads.begin(service.settings, caller.project_id), offset=0)
+
+
+@router.get("")
+def list_uploads(caller: Caller, service: CurrentService) -> list[Upload]:
+    """The uploads in pieces that were neither completed nor given up."""
+    return uploads.resumable(service.settings, caller.project_id)
 
 
 @router.get("/{upload_id}")
@@ -177,10 +182,12 @@ async def append_to_upload(
     caller: Caller,
     service: CurrentService,
 ) -> Upload:
-    with uploads.held(uploads.location(service.settings, caller.project_id, upload_id)) as file:
+    path = uploads.location(service.settings, caller.project_id, upload_id)
+    with uploads.held(path) as file:
         if upload_offset != file.tell():
             raise OutOfStep(f"The upload is at offset {file.tell()}.")
-        await uploads.append(request, service.settings, file)
+        allowance = await run_in_threadpool(uploads.Allowance, service, caller.project_id, path)
+        await uploads.append(request, allowance, file)
         response.headers["Upload-Offset"] = str(file.tell())
         return Upload(id=upload_id, offset=file.tell())
 

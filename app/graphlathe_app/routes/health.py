@@ -13,9 +13,10 @@ from pydantic import BaseModel, Field
 from sqlalchemy import Engine, func, select
 
 from graphlathe.resources import ACTIVE
+from graphlathe_app import disk
 from graphlathe_app.auth import Credential, CurrentService
 from graphlathe_app.error_responses import documented
-from graphlathe_app.errors import Unauthorized, Unavailable
+from graphlathe_app.errors import NotReady, Unauthorized
 from graphlathe_app.store import access, broker, fleet
 from graphlathe_app.store.database import now
 from graphlathe_app.store.tables import jobs, projects
@@ -38,12 +39,18 @@ async def health() -> Health:
     return Health()
 
 
-@router.get("/readyz", responses=documented(Unavailable))
+@router.get("/readyz", responses=documented(NotReady))
 def readiness(request: Request, service: CurrentService) -> Readiness:
-    """The database and the artifact store are answering."""
+    """The database and the artifact store are answering, and the disks have room."""
     with service.engine.connect() as connection:
         workers = len(fleet.live(connection))
     service.artifacts.check()
+    for name, folder in (
+        ("data", service.settings.data_dir),
+        ("artifact", service.artifacts.folder),
+    ):
+        if folder and disk.room(folder) < 0:
+            raise NotReady(f"The disk of the {name} folder is full.")
     if (celery := request.app.state.celery) is None:
         return Readiness(workers=workers, broker="unused")
     return Readiness(workers=workers, broker="up" if broker.reachable(celery) else "down")

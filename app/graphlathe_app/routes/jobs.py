@@ -10,7 +10,7 @@ from sqlalchemy.exc import OperationalError
 from starlette.concurrency import run_in_threadpool
 
 from graphlathe.report import Report
-from graphlathe.resources import Job, JobRequest, Label, Page, Status, Worker
+from graphlathe.resources import Job, JobRequest, Label, Page, Status, Worker, result_name
 from graphlathe_app import downloads
 from graphlathe_app.auth import KEY_QUERY, Caller, Credential, CurrentService, admit
 from graphlathe_app.error_responses import documented
@@ -105,13 +105,13 @@ def list_jobs(
     responses=downloads.RESPONSES | documented(Conflict, Expired),
 )
 def get_result(job_id: str, request: Request, caller: Caller, service: CurrentService) -> Response:
-    """The optimized .pt2 file or, for any other format, a zip of the bundle."""
+    """The optimized file or, for a format that is a bundle, its zip."""
     job = jobs.succeeded(service.engine, caller.project_id, job_id)
     if job.options.get("dry_run"):
         raise Conflict("A dry run has a report, but no result.")
     if job.result_blob is None:
         raise Expired("The result is past the retention period. Run the job again.")
-    name = f"{job.model_name}.optimized.{'pt2' if job.result_format == 'pt2' else 'zip'}"
+    name = result_name(job.model_name, job.result_format)
     return downloads.send(request, service.artifacts, job.result_blob, job.result_size, name)
 
 

@@ -40,6 +40,8 @@ _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])"
 def _cell(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat(timespec="seconds")
+    if isinstance(value, list):
+        value = ", ".join(value)
     return _FORMULA.sub(r"\1'", value) if isinstance(value, str) else value
 
 

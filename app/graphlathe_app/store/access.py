@@ -1,18 +1,20 @@
-"""Projects and their keys."""
+"""Projects, their keys, and the browsers that signed in with those."""
 
 import hashlib
 import re
 import secrets
 from collections.abc import Sequence
+from datetime import timedelta
 
-from sqlalchemy import Engine, insert, select, update
+from sqlalchemy import Connection, Engine, delete, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
 from graphlathe_app.errors import Conflict, InvalidRequest, NotFound
 from graphlathe_app.store.database import Record, new_id, now, upsert
-from graphlathe_app.store.tables import keys, projects, shared_values
+from graphlathe_app.store.tables import keys, projects, sessions, shared_values
 
 DEFAULT_PROJECT = "default"
+SESSION_LIFE = timedelta(days=14)
 
 
 def digest(key: str) -> str:
@@ -43,15 +45,32 @@ def list_projects(engine: Engine) -> Sequence[Record]:
         return connection.execute(select(projects).order_by(projects.c.name)).all()
 
 
+def _project_id(connection: Connection, name: str) -> str:
+    if found := connection.scalar(select(projects.c.id).where(projects.c.name == name)):
+        return found
+    raise NotFound(f"No project is called {name!r}; see `graphlathe projects list`.")
+
+
+def lock_project(connection: Connection, project_id: str) -> None:
+    """Makes a project's submissions, uploads and deletions take turns, for the transaction."""
+    unchanged = update(projects).values(served_at=projects.c.served_at)
+    connection.execute(unchanged.where(projects.c.id == project_id))
+
+
+def set_quota(engine: Engine, project: str, size: int | None) -> None:
+    """None stands for the service's default."""
+    with engine.begin() as connection:
+        chosen = update(projects).filter_by(id=_project_id(connection, project))
+        connection.execute(chosen.values(quota=size))
+
+
 def create_key(
     engine: Engine, project: str, name: str = "", read_only: bool = False, key: str | None = None
 ) -> tuple[str, str]:
     """Add a key to the project of that name. Returns its id and the key, which is not stored."""
     key_id, key = new_id()[:12], key or new_key()
     with engine.begin() as connection:
-        project_id = connection.scalar(select(projects.c.id).where(projects.c.name == project))
-        if project_id is None:
-            raise NotFound(f"No project is called {project!r}; see `graphlathe projects list`.")
+        project_id = _project_id(connection, project)
         row = {"id": key_id, "project_id": project_id, "name": name, "digest": digest(key)}
         try:
             connection.execute(
@@ -76,9 +95,25 @@ def revoke_key(engine: Engine, key_id: str) -> None:
             raise NotFound("No key has that id; see `graphlathe keys list`.")
 
 
-def session_secret(engine: Engine) -> str:
-    """The secret that signs cookies, made by whichever API process asks first."""
-    row = {"name": "session-secret", "value": secrets.token_urlsafe(32)}
+def start_session(engine: Engine, key_id: str) -> str:
+    """Returns the token for the browser's cookie, which is not stored."""
+    token = secrets.token_urlsafe(32)
+    with engine.begin() as connection:
+        time = now(connection)
+        connection.execute(delete(sessions).where(sessions.c.expires_at < time))
+        row = {"digest": digest(token), "key_id": key_id, "expires_at": time + SESSION_LIFE}
+        connection.execute(insert(sessions).values(row))
+    return token
+
+
+def end_session(engine: Engine, token: str) -> None:
+    with engine.begin() as connection:
+        connection.execute(delete(sessions).where(sessions.c.digest == digest(token)))
+
+
+def service_id(engine: Engine) -> str:
+    """Tells this service from others. It is made by whichever API process asks first."""
+    row = {"name": "service-id", "value": new_id()}
     with engine.begin() as connection:
         upsert(connection, shared_values, row, {"name": row["name"]})
         stored = select(shared_values.c.value).where(shared_values.c.name == row["name"])

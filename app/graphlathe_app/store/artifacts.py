@@ -1,25 +1,31 @@
 """Stored bytes, in a folder or an S3-compatible bucket, under `PROJECT_ID/SHA256`."""
 
-import errno
 import hashlib
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
+from graphlathe.support.files import sha256_of
+from graphlathe_app import disk
 from graphlathe_app.errors import StorageFull, Unavailable
+
+if TYPE_CHECKING:
+    from obstore import GetResult
 
 log = logging.getLogger(__name__)
 CHUNK = 2**20
+_RESUMPTIONS = 5  # In a row, with no byte between them.
 
 
 class Damaged(Unavailable):
@@ -33,19 +39,17 @@ def checksum(key: str) -> str:
 
 
 class Artifacts:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, stall_seconds: float) -> None:
         self.folder = Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
         self._store: LocalStore | S3Store
         if self.folder:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._store = LocalStore(self.folder)
         else:
-            # Credentials, region and endpoint come from the usual AWS_* variables.
-            self._store = S3Store.from_url(
-                url,
-                client_options={"allow_http": True, "timeout": timedelta(minutes=10)},
-                retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=60)},
-            )
+            self._store = _bucket(url, timeout=timedelta(minutes=10))
+            # A download may take any time, as long as bytes keep coming.
+            silence = timedelta(seconds=stall_seconds)
+            self._reader = _bucket(url, timeout=timedelta(days=30), read_timeout=silence)
 
     def put(self, key: str, source: Path) -> None:
         """Store a file that will not change again. It appears whole or not at all."""
@@ -60,7 +64,9 @@ class Artifacts:
             try:
                 target.hardlink_to(source)  # Spares a copy on the same file system.
             except OSError:
-                self._store.put(key, source, chunk_size=8 * CHUNK, max_concurrency=2)
+                if not (target.exists() and sha256_of(target) == checksum(key)):
+                    disk.require_room(self.folder, source.stat().st_size, "artifact")
+                    self._store.put(key, source, chunk_size=8 * CHUNK, max_concurrency=2)
             for path in (target, target.parent):
                 descriptor = os.open(path, os.O_RDONLY)
                 try:
@@ -70,14 +76,15 @@ class Artifacts:
 
     def stream(self, key: str, span: tuple[int, int] | None = None) -> Iterator[memoryview]:
         """The object's bytes, or those in `span`. A missing object fails here, not on reading."""
-        found: Iterable[bytes]
+        found: Iterator[bytes]
         with _translated(key):
             if self.folder:
                 # The library reads a local file 8 KiB at a time, at a fraction of the speed.
                 found = _read((self.folder / key).open("rb"), *(span or (0, sys.maxsize)))
             else:
-                response = self._store.get(key, options={"range": span} if span else {})
-                found = response.stream(min_chunk_size=CHUNK)
+                found = self._resuming(
+                    key, self._reader.get(key, options={"range": span} if span else {})
+                )
 
         def chunks() -> Iterator[memoryview]:
             with _translated(key):
@@ -85,6 +92,24 @@ class Artifacts:
                     yield memoryview(chunk)
 
         return chunks()
+
+    def _resuming(self, key: str, first: "GetResult") -> Iterator[bytes]:
+        """The library resumes only a few times, and only early in a download."""
+        (position, end), failures = first.range, 0
+        response: GetResult | None = first
+        while position < end:
+            try:
+                response = response or self._reader.get(key, options={"range": (position, end)})
+                for chunk in response.stream(min_chunk_size=CHUNK):
+                    position, failures = position + len(chunk), 0
+                    yield chunk
+                return
+            except BaseError as error:
+                if (failures := failures + 1) > _RESUMPTIONS:
+                    raise
+                log.warning("Resuming %s at byte %d: %s", key, position, str(error).splitlines()[0])
+                response = None
+                time.sleep(2 ** (failures - 1) - 1)
 
     def verified(self, key: str) -> Iterator[memoryview]:
         """Like `stream`, but ends with `Damaged` unless the bytes match their checksum."""
@@ -97,10 +122,6 @@ class Artifacts:
 
     def read(self, key: str) -> bytes:
         return b"".join(self.verified(key))
-
-    def fetch(self, key: str, target: Path) -> None:
-        with _translated(key), target.open("wb") as file:
-            file.writelines(self.verified(key))
 
     def delete(self, key: str) -> None:
         with _translated(key), suppress(FileNotFoundError):
@@ -116,6 +137,13 @@ class Artifacts:
         """Raise `Unavailable` unless the store answers."""
         with _translated("probe"):
             self._store.list_with_delimiter("probe")
+
+
+def _bucket(url: str, **timeouts: timedelta) -> S3Store:
+    """Credentials, region and endpoint come from the usual AWS_* variables."""
+    client: Any = {"allow_http": True, **timeouts}
+    retries: Any = {"max_retries": 4, "retry_timeout": timedelta(seconds=60)}
+    return S3Store.from_url(url, client_options=client, retry_config=retries)
 
 
 def _read(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
@@ -134,6 +162,6 @@ def _translated(key: str) -> Iterator[None]:
         raise Damaged(f"The artifact store lacks {checksum(key)}.") from error
     except (BaseError, OSError) as error:
         log.error("The artifact store failed on %s: %s", key, error)
-        if any(os.strerror(full) in str(error) for full in (errno.ENOSPC, errno.EDQUOT)):
+        if disk.ran_out(error):
             raise StorageFull("The artifact disk is full. Nothing was stored.") from error
         raise Unavailable("The artifact store failed. The service's log has the cause.") from error

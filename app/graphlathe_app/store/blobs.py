@@ -9,7 +9,8 @@ from sqlalchemy import Connection, delete, exists, insert, or_, select, update
 from sqlalchemy.exc import IntegrityError, OperationalError
 
 from graphlathe_app.service import Service
-from graphlathe_app.store.database import new_id, now, upsert
+from graphlathe_app.store import access, quota
+from graphlathe_app.store.database import allow_waiting, new_id, now, upsert
 from graphlathe_app.store.tables import blob_pins, blobs, files, jobs
 
 _REFERENCES = (blob_pins.c.blob, files.c.blob, jobs.c.report_blob, jobs.c.result_blob)
@@ -21,9 +22,14 @@ def stored(service: Service, project_id: str, source: Path, sha256: str) -> Iter
 
     Projects share no objects, so none can learn from timing what another has stored.
     """
-    key, pin = f"{project_id}/{sha256}", new_id()
+    key, pin, size = f"{project_id}/{sha256}", new_id(), source.stat().st_size
     with service.engine.begin() as connection:
-        upsert(connection, blobs, {"key": key, "released": False}, {"released": False})
+        is_new = not connection.scalar(select(exists().where(blobs.c.key == key)))
+        row = {"key": key, "project_id": project_id, "size": size, "released": False}
+        upsert(connection, blobs, row, {"size": size, "released": False})
+        if is_new:
+            access.lock_project(connection, project_id)
+            quota.require(*quota.standing(connection, service.settings, project_id))
         connection.execute(insert(blob_pins).values(id=pin, blob=key, created_at=now(connection)))
     try:
         service.artifacts.put(key, source)
@@ -52,6 +58,10 @@ def collect(service: Service) -> None:
         # The row stays locked until the object is gone, so a writer of the same content waits.
         # A reference that arrives in between is caught by its foreign key.
         with suppress(IntegrityError), service.engine.begin() as connection:
+            allow_waiting(connection, idle=600)
+            unclaimed = select(blobs.c.key).filter_by(key=key).with_for_update(skip_locked=True)
+            if not connection.scalar(unclaimed):
+                continue
             connection.execute(update(blobs).where(blobs.c.key == key).values(released=False))
             used = or_(*(exists().where(column == key) for column in _REFERENCES))
             if connection.execute(delete(blobs).where(blobs.c.key == key, ~used)).rowcount:

@@ -1,6 +1,7 @@
 """Tells workers that a job is waiting. A lost message only delays it: they also poll."""
 
 import logging
+from urllib.parse import parse_qsl, urlencode
 
 from celery import Celery
 from kombu.exceptions import KombuError
@@ -14,8 +15,17 @@ def queue_name(device: str, format: str) -> str:
     return f"graphlathe.{device}.{format}"
 
 
+def _verifying(url: str) -> str:
+    """Left to itself, Celery takes any certificate for `rediss://`."""
+    if not url.startswith("rediss://"):
+        return url
+    address, _, query = url.partition("?")
+    options = {"ssl_cert_reqs": "required", "ssl_check_hostname": "true"} | dict(parse_qsl(query))
+    return f"{address}?{urlencode(options)}"
+
+
 def connect(url: str) -> Celery:
-    celery = Celery("graphlathe", broker=url, set_as_current=False)
+    celery = Celery("graphlathe", broker=_verifying(url), set_as_current=False)
     celery.conf.update(
         task_ignore_result=True,
         task_publish_retry=False,

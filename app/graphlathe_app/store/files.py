@@ -4,24 +4,25 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from sqlalchemy import Connection, Engine, delete, insert, or_, select, update
+from sqlalchemy import Connection, Engine, delete, insert, or_, select
 
 from graphlathe.resources import ACTIVE, Page, StoredFile
 from graphlathe_app.errors import Conflict, NotFound
 from graphlathe_app.service import Service
 from graphlathe_app.store import blobs
+from graphlathe_app.store.access import lock_project
 from graphlathe_app.store.artifacts import checksum
 from graphlathe_app.store.database import Record, now
 from graphlathe_app.store.paging import page
-from graphlathe_app.store.tables import files, jobs, projects
+from graphlathe_app.store.tables import files, jobs
 
 Kind = Literal["program", "inputs"]
-
-
-def lock_project(connection: Connection, project_id: str) -> None:
-    """Makes a project's submissions and deletions take turns, until the transaction ends."""
-    unchanged = update(projects).values(served_at=projects.c.served_at)
-    connection.execute(unchanged.where(projects.c.id == project_id))
+# The columns by which a job names its files, and the kind of each.
+JOB_FILES: dict[str, Kind] = {
+    "program_id": "program",
+    "inputs_id": "inputs",
+    "calibration_id": "inputs",
+}
 
 
 def describe(row: Record) -> StoredFile:
@@ -33,6 +34,15 @@ def find(connection: Connection, project_id: str, kind: Kind, file_id: str) -> R
     if row := connection.execute(query).first():
         return row
     raise NotFound(f"This project has no {kind} file with that id.")
+
+
+def of_job(connection: Connection, project_id: str, job: object) -> dict[str, Record]:
+    """The files that a job or a request for one names, by its column."""
+    return {
+        column: find(connection, project_id, kind, file_id)
+        for column, kind in JOB_FILES.items()
+        if (file_id := getattr(job, column))
+    }
 
 
 def get(engine: Engine, project_id: str, kind: Kind, file_id: str) -> Record:
@@ -70,7 +80,7 @@ def remove(
         users = select(jobs.c.id).where(
             jobs.c.status.in_(ACTIVE),
             jobs.c.project_id == project_id,
-            or_(jobs.c.program_id == file_id, jobs.c.inputs_id == file_id),
+            or_(*(jobs.c[column] == file_id for column in JOB_FILES)),
         )
         if job_id := connection.scalar(users.limit(1)):
             raise Conflict(f"Job {job_id} still needs this file. Wait for it or cancel it.")

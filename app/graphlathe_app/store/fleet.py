@@ -18,7 +18,7 @@ def check_in(engine: Engine, worker: dict[str, Any], seconds: float) -> None:
     with engine.begin() as connection:
         time = now(connection)
         alive = {"expires_at": time + timedelta(seconds=seconds)}
-        upsert(connection, workers, {**worker, **alive, "started_at": time}, alive)
+        upsert(connection, workers, {**worker, **alive, "started_at": time}, worker | alive)
 
 
 def leave(engine: Engine, worker_id: str) -> None:
@@ -51,6 +51,13 @@ def listing(engine: Engine, project_id: str) -> list[Worker]:
         return [Worker(**row._asdict(), job_id=running.get(row.id)) for row in live(connection)]
 
 
+def served_with_room(engine: Engine, besides: str) -> set[tuple[str, str]]:
+    """The devices and formats that another live worker takes, and has the disk for."""
+    with engine.connect() as connection:
+        others = [row for row in live(connection) if row.id != besides and not row.disk_full]
+    return {kind for worker in others for kind in queues(worker.devices, worker.formats)}
+
+
 def missing(fleet: Sequence[Record], device: str, format: str) -> str | None:
     """What a queued job is waiting for, if no worker in `fleet` can run it."""
     if not fleet:
@@ -58,6 +65,9 @@ def missing(fleet: Sequence[Record], device: str, format: str) -> str | None:
     fitting = [worker for worker in fleet if device in worker.devices]
     if not fitting:
         return f"No live worker has a {device} device."
-    if not any((device, format) in queues([device], worker.formats) for worker in fitting):
+    able = [worker for worker in fitting if (device, format) in queues([device], worker.formats)]
+    if not able:
         return f"No live {device} worker can build the {format} format."
+    if all(worker.disk_full for worker in able):
+        return "Every worker that could run it has a full disk."
     return None

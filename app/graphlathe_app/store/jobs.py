@@ -1,30 +1,47 @@
 """A project's jobs: submitting, reading and deleting them. See also `transitions`."""
 
-import hashlib
-import json
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
-from typing import Any
 
-from sqlalchemy import Connection, Engine, delete, func, insert, select, update
+from sqlalchemy import (
+    Connection,
+    Dialect,
+    Engine,
+    Text,
+    TypeDecorator,
+    delete,
+    func,
+    insert,
+    select,
+    type_coerce,
+    update,
+)
 
+from graphlathe.display.likeness import chosen
 from graphlathe.resources import ACTIVE, Job, JobRequest, Page
 from graphlathe_app.errors import Conflict, NotFound, QueueFull
 from graphlathe_app.service import Service
-from graphlathe_app.store import blobs, files, fleet, tables
+from graphlathe_app.store import access, blobs, files, fleet, tables
 from graphlathe_app.store.artifacts import checksum
 from graphlathe_app.store.database import Record, new_id, now
 from graphlathe_app.store.paging import page
 from graphlathe_app.store.tables import job_logs, job_tags, jobs
 
+
+class _Lines(TypeDecorator[list[str]]):
+    impl = Text
+    cache_ok = True
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> list[str]:
+        return sorted(value.split("\n")) if value else []
+
+
 _own_tags = job_tags.alias()
-COLUMNS = (
-    jobs,
-    select(func.aggregate_strings(_own_tags.c.tag, "\n"))
-    .where(_own_tags.c.job_id == jobs.c.id)
-    .scalar_subquery()
-    .label("tags"),
+_joined_tags = select(func.aggregate_strings(_own_tags.c.tag, "\n")).where(
+    _own_tags.c.job_id == jobs.c.id
 )
+TAGS = type_coerce(_joined_tags.scalar_subquery(), _Lines).label("tags")
+COLUMNS = (jobs, TAGS)
 NO_SUCH_JOB = "This project has no job with that id."
 
 
@@ -49,7 +66,6 @@ def _describe(row: Record, workers: Sequence[Record]) -> Job:
     return Job.model_validate(
         fields
         | {
-            "tags": sorted(row.tags.split("\n")) if row.tags else [],
             "waiting_for": fleet.missing(workers, row.device, row.format) if queued else None,
             "error": row.error_code and {"code": row.error_code, "message": row.error_message},
             "result": result,
@@ -121,20 +137,18 @@ def submit(
     service: Service, project_id: str, request: JobRequest, idempotency_key: str | None = None
 ) -> Record:
     """Queue a job, or find the one that an earlier request with the same key queued."""
-    digest = digest_of(request.model_dump(mode="json"))
     with service.engine.begin() as connection:
-        files.lock_project(connection, project_id)
+        access.lock_project(connection, project_id)
         if idempotency_key:
-            same_key = select(jobs).filter_by(
+            same_key = select(*COLUMNS).filter_by(
                 project_id=project_id, idempotency_key=idempotency_key
             )
             if earlier := connection.execute(same_key).first():
-                if earlier.request_digest != digest:
+                if not _asked_for(earlier, request):
                     raise Conflict("That Idempotency-Key was already used for another request.")
                 return earlier
-        program = files.find(connection, project_id, "program", request.program_id)
-        if request.inputs_id:
-            files.find(connection, project_id, "inputs", request.inputs_id)
+        sources = files.of_job(connection, project_id, request)
+        program = sources["program_id"]
         _require_room(connection, project_id, service.settings.max_queued_jobs)
 
         time, options = now(connection), request.options
@@ -146,9 +160,9 @@ def submit(
             "model_name": request.model_name or PurePosixPath(program.name or "").stem or "model",
             "target": target,
             "format": options.format,
+            "precision": options.precision,
             "device": "cuda" if target == "cuda" or options.runs_partitions_on_a_gpu else "cpu",
             "idempotency_key": idempotency_key,
-            "request_digest": digest,
             "status": "queued",
             "stage": "queued",
             "created_at": time,
@@ -157,9 +171,21 @@ def submit(
         if request.tags:
             shared = insert(job_tags).values(job_id=job.id, project_id=project_id, created_at=time)
             connection.execute(shared, [{"tag": tag} for tag in set(request.tags)])
-        used = tables.files.c.id.in_([request.program_id, request.inputs_id])
+        used = tables.files.c.id.in_([source.id for source in sources.values()])
         connection.execute(update(tables.files).where(used).values(used_at=time))
         return job
+
+
+def _asked_for(job: Record, request: JobRequest) -> bool:
+    """By meaning and not by text, so that it holds across a release that adds an option."""
+    return (
+        all(
+            getattr(job, name) == getattr(request, name) for name in (*files.JOB_FILES, "use_cache")
+        )
+        and chosen(job.options) == chosen(request.options.model_dump(mode="json"))
+        and set(job.tags) == set(request.tags)
+        and request.model_name in (None, job.model_name)
+    )
 
 
 def _require_room(connection: Connection, project_id: str, limit: int) -> None:
@@ -168,10 +194,6 @@ def _require_room(connection: Connection, project_id: str, limit: int) -> None:
         raise QueueFull(
             f"This project is at its limit of {limit} queued jobs (GRAPHLATHE_MAX_QUEUED_JOBS)."
         )
-
-
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def remove(engine: Engine, project_id: str, job_id: str) -> None:

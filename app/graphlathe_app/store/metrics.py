@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any, get_args
 
 from sqlalchemy import (
@@ -17,13 +18,14 @@ from sqlalchemy import (
     Double,
     Engine,
     Select,
-    Text,
     TypeDecorator,
     case,
     cast,
+    exists,
     func,
     literal_column,
     select,
+    tuple_,
     type_coerce,
 )
 
@@ -33,7 +35,7 @@ from graphlathe_app.errors import InvalidRequest
 from graphlathe_app.service import Service
 from graphlathe_app.store import paging
 from graphlathe_app.store.database import Record
-from graphlathe_app.store.jobs import report_json
+from graphlathe_app.store.jobs import TAGS, report_json
 from graphlathe_app.store.metrics_models import (
     Filters,
     Grouped,
@@ -55,8 +57,6 @@ INTERVAL_SECONDS: dict[Interval, int] = {
     "week": 7 * 86400,
 }
 _FIRST_MONDAY = 4 * 86400
-# How many of a model's earlier jobs are searched for one to compare with.
-_LOOK_BACK = 100
 
 _POSTGRES_SETTINGS = {
     "work_mem": "64MB",  # Joins and sorts of 100,000 jobs stay in memory.
@@ -69,9 +69,10 @@ _COLUMNS = {
     "model": jobs.c.model_name,
     "target": jobs.c.target,
     "format": jobs.c.format,
-    "hardware": jobs.c.hardware,
-    "threads": jobs.c.threads,
-    "status": jobs.c.status,
+    **{
+        name: jobs.c[name]
+        for name in ("precision", "hardware", "threads", "sizes", "setup", "status")
+    },
 }
 
 
@@ -146,13 +147,16 @@ def _aggregates(asked: Grouped) -> list[ColumnElement[Any]]:
         "transposes__bytes_before": _total(job.transpose_bytes_before),
         "transposes__bytes_after": _total(job.transpose_bytes_after),
     }
-    for name in ("queue_seconds", "run_seconds"):
-        found |= {f"{name}__mean": func.avg(job[name]), f"{name}__max": func.max(job[name])}
-    # Latencies from different hardware are never pooled.
-    if asked.hardware or "hardware" in asked.group_by:
-        alike = func.min(job.threads) == func.max(job.threads)
+    ran = case((job.cached_from.is_(None), job.run_seconds))
+    for name, seconds in (("queue_seconds", job.queue_seconds), ("run_seconds", ran)):
+        found |= {f"{name}__mean": func.avg(seconds), f"{name}__max": func.max(seconds)}
+    if asked.hardware or asked.setup or {"hardware", "setup"} & {*asked.group_by}:
+        # A timed job whose setup is not known is like no other.
+        setup = case((job.latency_after_ms.is_not(None), func.coalesce(job.setup, job.id)))
+        alike = func.min(setup) == func.max(setup)
         for side in ("before", "after"):
             found[f"latency_ms__{side}"] = case((alike, _geomean(job[f"latency_{side}_ms"])))
+    found["cached"] = func.count(job.cached_from)
     return [value.label(name) for name, value in found.items()]
 
 
@@ -187,9 +191,10 @@ def passes(project_id: str, asked: PassesQuery) -> Query:
     )
     run = job_passes.c
     kept = ~run.rolled_back
+    changed = (run.rewrites > 0) | (run.nodes_before != run.nodes_after)
     query = select(
         func.count(run.job_id.distinct()).label("jobs"),
-        func.count(run.job_id.distinct()).filter(kept, run.rewrites > 0).label("jobs_changed"),
+        func.count(run.job_id.distinct()).filter(kept, changed).label("jobs_changed"),
         _total(case((kept, run.rewrites))).label("rewrites"),
         _total(run.refusals).label("refusals"),
         _total(case((kept, run.nodes_before - run.nodes_after))).label("nodes_removed"),
@@ -201,39 +206,31 @@ def passes(project_id: str, asked: PassesQuery) -> Query:
     return _grouped(query, asked, run.name.label("name"))
 
 
-def _history_entries(query: Query) -> Query:
-    """`query`, which selects from jobs, with the columns of a history entry."""
-    earlier, previous = jobs.alias("earlier"), jobs.alias("previous")
-    recent = (
-        select(earlier)
-        .where(earlier.c.project_id == jobs.c.project_id, earlier.c.model_name == jobs.c.model_name)
-        .where(earlier.c.created_at < jobs.c.created_at, jobs.c.status == "succeeded")
+def _previous_id(tag: str | None) -> ColumnElement[Any]:
+    """For each job, the model's last like result before it."""
+    earlier, tagged = jobs.alias("earlier"), job_tags.alias("earlier_tags")
+    query = (
+        select(earlier.c.id)
+        .where(*(earlier.c[name] == jobs.c[name] for name in ("project_id", "model_name", "setup")))
+        .where(tuple_(earlier.c.created_at, earlier.c.id) < tuple_(jobs.c.created_at, jobs.c.id))
         .order_by(earlier.c.created_at.desc(), earlier.c.id.desc())
-        .limit(_LOOK_BACK)
-        .correlate(jobs)
-        .subquery()
     )
-    previous_id = (
-        select(recent.c.id)
-        .where(recent.c.status == "succeeded")
-        .where(*(recent.c[name] == jobs.c[name] for name in ("target", "hardware", "threads")))
-        .where(cast(recent.c.options, Text) == cast(jobs.c.options, Text))
-        .order_by(recent.c.created_at.desc(), recent.c.id.desc())
-        .limit(1)
-        .correlate(jobs)
-        .scalar_subquery()
-    )
-    own = [name for name in HistoryEntry.model_fields if name != "previous"]
-    query = query.with_only_columns(
-        *(_COLUMNS[name].label(name) if name in _COLUMNS else jobs.c[name] for name in own),
-        *(previous.c[name].label(f"previous__{name}") for name in Previous.model_fields),
-    )
-    query = query.outerjoin(previous, previous.c.id == previous_id)
-    return query.order_by(jobs.c.created_at.desc(), jobs.c.id.desc())
+    if tag:
+        query = query.where(exists().where(tagged.c.job_id == earlier.c.id, tagged.c.tag == tag))
+    return query.limit(1).correlate(jobs).scalar_subquery()
 
 
 def history(project_id: str, filters: Filters) -> Query:
-    return _history_entries(_matching(project_id, filters, jobs.c.id))
+    previous = jobs.alias("previous")
+    composed: dict[str, list[ColumnElement[Any]]] = {
+        "model": [jobs.c.model_name.label("model")],
+        "tags": [TAGS],
+        "previous": [previous.c[name].label(f"previous__{name}") for name in Previous.model_fields],
+    }
+    columns = (composed.get(name) or [jobs.c[name]] for name in HistoryEntry.model_fields)
+    query = _matching(project_id, filters, *chain.from_iterable(columns))
+    query = query.outerjoin(previous, previous.c.id == _previous_id(filters.tag))
+    return query.order_by(jobs.c.created_at.desc(), jobs.c.id.desc())
 
 
 def _nested(row: Record) -> dict[str, Any]:
@@ -257,8 +254,10 @@ def page(connection: Connection, query: Query, kind: type[Item], asked: Paged) -
     return Page(items=[kind(**_nested(row)) for row in rows[: asked.limit]], next=following)
 
 
-def entries(connection: Connection, project_id: str, ids: list[str]) -> list[HistoryEntry]:
-    rows = connection.execute(history(project_id, Filters()).where(jobs.c.id.in_(ids)))
+def entries(
+    connection: Connection, project_id: str, ids: list[str], tag: str | None = None
+) -> list[HistoryEntry]:
+    rows = connection.execute(history(project_id, Filters(tag=tag)).where(jobs.c.id.in_(ids)))
     return [HistoryEntry(**_nested(row)) for row in rows]
 
 
@@ -267,14 +266,31 @@ def history_page(connection: Connection, project_id: str, asked: Paged) -> Page[
         raise _bad_cursor()
     places = _matching(project_id, asked, jobs.c.id, jobs.c.created_at)
     rows, following = paging.page(connection, places, _order(asked), asked.cursor, asked.limit)
-    return Page(items=entries(connection, project_id, [row.id for row in rows]), next=following)
+    items = entries(connection, project_id, [row.id for row in rows], asked.tag)
+    return Page(items=items, next=following)
 
 
 def report(service: Service, project_id: str, job_id: str) -> Report:
     return Report.model_validate_json(report_json(service, project_id, job_id))
 
 
+def options_of(connection: Connection, project_id: str, ids: list[str]) -> dict[str, Any]:
+    query = _matching(project_id, Filters(), jobs.c.id, jobs.c.options).where(jobs.c.id.in_(ids))
+    return {row.id: row.options for row in connection.execute(query)}
+
+
 def first_submitted(connection: Connection, project_id: str, filters: Filters) -> datetime | None:
     created_at, _ = _order(filters)
     oldest = _matching(project_id, filters, created_at).order_by(created_at).limit(1)
     return connection.scalar(oldest)
+
+
+def known(connection: Connection, project_id: str, name: str, most: int = 500) -> list[str]:
+    """The project's models, tags or hardware, in order. Each costs one step in an index."""
+    column = job_tags.c.tag if name == "tag" else _COLUMNS[name]
+    least = select(column).where(column.table.c.project_id == project_id).order_by(column).limit(1)
+    first = least.where(column.is_not(None)).scalar_subquery()
+    found = select(first.label("value")).cte(recursive=True)
+    following = least.where(column > found.c.value).correlate(found).scalar_subquery()
+    found = found.union_all(select(following).where(found.c.value.is_not(None)))
+    return list(filter(None, connection.scalars(select(found.c.value).limit(most))))

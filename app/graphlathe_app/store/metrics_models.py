@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from graphlathe.options import Format, Name, Target
+from graphlathe.options import Format, Name, Precision, Target
 from graphlathe.resources import Status
 
-Dimension = Literal["model", "tag", "target", "format", "hardware", "threads"]
+Dimension = Literal[
+    "model", "tag", "target", "format", "precision", "hardware", "threads", "sizes", "setup"
+]
 Interval = Literal["minute", "hour", "day", "week"]
 
 
@@ -33,8 +35,11 @@ class Filters(BaseModel):
     tag: Name | None = None
     target: Target | None = None
     format: Format | None = Field(default=None, description="As the job asked for it.")
+    precision: Precision | None = None
     hardware: Name | None = None
     threads: int | None = Field(default=None, ge=1, le=2**16)
+    sizes: str | None = Field(default=None, description="Of the inputs that were timed.")
+    setup: Name | None = Field(default=None, description="Results that are alike share one.")
     status: Status | None = None
     since: Moment | None = Field(
         default=None, description="Submitted then or later; UTC if it has no zone."
@@ -96,7 +101,7 @@ class Durations(BaseModel):
 
 
 class Latencies(BaseModel):
-    """Geometric means. Null unless `hardware` is a filter or a group, with one thread count."""
+    """Geometric means. Null unless `hardware` or `setup` is asked for, and the jobs are alike."""
 
     before: float | None = None
     after: float | None = None
@@ -109,7 +114,8 @@ class Summary(BaseModel):
     transposes: Transposes
     latency_ms: Latencies = Latencies()
     queue_seconds: Durations
-    run_seconds: Durations
+    run_seconds: Durations = Field(description="Without the jobs that the result cache answered.")
+    cached: int = Field(description="Jobs that the result cache answered.")
 
 
 class Bucket(Summary):
@@ -129,7 +135,7 @@ class PassEffect(BaseModel):
 
 
 class Previous(BaseModel):
-    """The model's last result before this one, with the same options, hardware and threads."""
+    """The model's last like result before this one. Under a `tag` filter, with that tag."""
 
     id: str | None
     latency_after_ms: float | None
@@ -155,3 +161,8 @@ class HistoryEntry(BaseModel):
     queue_seconds: float | None
     run_seconds: float | None
     previous: Previous
+    tags: list[str]
+    sizes: str | None
+    precision: str
+    setup: str | None
+    cached_from: str | None

@@ -17,6 +17,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    false,
 )
 
 from graphlathe.resources import ACTIVE as ACTIVE
@@ -45,7 +46,7 @@ metadata = MetaData(
     }
 )
 
-# Values that every API process must agree on, such as the secret that signs cookies.
+# Values that every API process must agree on, such as the service's id.
 shared_values = Table(
     "shared_values",
     metadata,
@@ -60,6 +61,7 @@ projects = Table(
     Column("name", Text, nullable=False, unique=True),
     Column("created_at", Timestamp, nullable=False),
     Column("served_at", Timestamp),  # When a worker last took one of its jobs.
+    Column("quota", BigInteger),  # In bytes, if it is not the service's default.
 )
 
 keys = Table(
@@ -74,12 +76,24 @@ keys = Table(
     Column("revoked_at", Timestamp),
 )
 
+# Signed-in browsers. As with keys, what is stored cannot be turned back into a cookie.
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("key_id", ForeignKey("keys.id"), nullable=False),
+    Column("expires_at", Timestamp, nullable=False, index=True),
+)
+
 # One row for each stored object. Foreign keys to it are what keep the object from collection.
 blobs = Table(
     "blobs",
     metadata,
     Column("key", Text, primary_key=True),  # PROJECT_ID/SHA256
     Column("released", Boolean, nullable=False, index=True),  # A reference to it was dropped.
+    Column("project_id", Text),
+    Column("size", BigInteger, nullable=False, server_default="0"),
+    Index(None, "project_id", "size"),
 )
 
 # Keeps a blob while it is being written, before anything else refers to it.
@@ -91,7 +105,7 @@ blob_pins = Table(
     Column("created_at", Timestamp, nullable=False),
 )
 
-# What users upload: programs, and inputs to verify them on.
+# What users upload: programs, and inputs to verify or calibrate them on.
 files = Table(
     "files",
     metadata,
@@ -115,14 +129,15 @@ jobs = Table(
     # The request. A finished job outlives its files, so these ids are not foreign keys.
     Column("program_id", Text, nullable=False),
     Column("inputs_id", Text),
+    Column("calibration_id", Text),
     Column("model_name", Text, nullable=False),
     Column("options", JSON, nullable=False),
     Column("target", Text, nullable=False),
     Column("format", Text, nullable=False),  # As asked for; see `result_format`.
+    Column("precision", Text, nullable=False, server_default="original"),
     Column("device", Text, nullable=False, default="cpu"),  # What a worker must have.
     Column("use_cache", Boolean, nullable=False, default=True),
     Column("idempotency_key", Text),
-    Column("request_digest", Text),
     # Its course.
     Column("status", Text, nullable=False),
     Column("stage", Text, nullable=False, default=""),
@@ -150,6 +165,8 @@ jobs = Table(
     # Its metrics, from the report.
     Column("hardware", Text),
     Column("threads", Integer),
+    Column("sizes", Text),
+    Column("setup", Text),  # The same for results that are alike; see `display.likeness`.
     Column("latency_before_ms", Double),
     Column("latency_after_ms", Double),
     Column("speedup", Double),
@@ -169,6 +186,8 @@ jobs = Table(
     Column("max_error", Double),
     Index(None, "project_id", "created_at", "id"),
     Index(None, "project_id", "model_name", "created_at", "id"),
+    Index(None, "project_id", "model_name", "setup", "created_at", "id"),
+    Index(None, "project_id", "hardware"),
     Index(None, "status", "project_id", "created_at", "id"),
     Index(None, "program_id", "created_at", "id"),
     Index(None, "project_id", "idempotency_key", unique=True),
@@ -217,6 +236,8 @@ workers = Table(
     Column("threads", Integer, nullable=False),
     Column("versions", JSON, nullable=False),
     Column("sandbox", JSON, nullable=False),
+    Column("disk_full", Boolean, nullable=False, server_default=false()),
+    Column("waiting_for", Text),
     Column("started_at", Timestamp, nullable=False),
     Column("expires_at", Timestamp, nullable=False),  # Live until then, unless it renews.
 )

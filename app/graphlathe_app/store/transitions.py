@@ -13,7 +13,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, and_, exists, func, insert, or_, select, tuple_, update
 
-from graphlathe.catalog.runtimes import queues
+from graphlathe.display import likeness
 from graphlathe.report import Report
 from graphlathe.resources import ACTIVE
 from graphlathe_app.errors import Conflict
@@ -25,14 +25,17 @@ log = logging.getLogger(__name__)
 _NO_LEASE = {"lease": None, "lease_expires_at": None}
 
 
-def next_job(engine: Engine, devices: Collection[str], formats: Collection[str]) -> str | None:
-    """The oldest fitting job of the project with the fewest running, then the longest unserved."""
+def next_job(engine: Engine, kinds: Collection[tuple[str, str]]) -> str | None:
+    """The oldest job of the project with the fewest running, then the longest unserved.
+
+    `kinds` holds the pairs of a device and a format that will do.
+    """
     ours = jobs.c.project_id == projects.c.id
     running = select(func.count()).where(jobs.c.status == "running", ours).scalar_subquery()
     with engine.connect() as connection:
         fits = and_(
             jobs.c.status == "queued",
-            tuple_(jobs.c.device, jobs.c.format).in_(queues(devices, formats)),
+            tuple_(jobs.c.device, jobs.c.format).in_(kinds),
             or_(jobs.c.not_before.is_(None), jobs.c.not_before <= now(connection)),
         )
         oldest = select(jobs.c.id).where(fits, ours).order_by(jobs.c.created_at).limit(1)
@@ -179,10 +182,13 @@ def _ending(connection: Connection, job: Record, status: str) -> dict[str, Any]:
 
 
 def _metrics(report: Report) -> dict[str, Any]:
+    sizes = likeness.timed_sizes(report)
     columns: dict[str, Any] = {
         "result_format": report.format,
         "hardware": report.environment.hardware,
         "threads": report.environment.threads,
+        "sizes": sizes and storable(sizes),
+        "setup": likeness.setup_id(report),
         "max_error": report.verification and report.verification.max_error,
     }
     for side, figures in (("before", report.before), ("after", report.after)):

@@ -49,6 +49,8 @@ def _inline(chart: pygal.Graph, description: str) -> Markup:
             unwanted = child.tag in ("defs", "desc") or not isinstance(child.tag, str)
             if unwanted or stray_title or "style" in child.attrib:
                 parent.remove(child)
+    for link in svg.iter("a"):
+        link.set("tabindex", "-1")  # A table has the same links, in fewer presses of Tab.
     svg.attrib.update({"role": "group", "aria-label": units.plain(description)})
     return Markup(etree.tostring(svg, encoding="unicode"))
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from graphlathe.display import units
+from graphlathe.display import likeness, units
 from graphlathe.display.tables import Row, Table
 from graphlathe.report import Report
 
@@ -19,7 +19,7 @@ class Figure(BaseModel):
     unit: Unit
     first: float | None
     second: float | None
-    comparable: bool = Field(description="False for timings that were not taken alike.")
+    comparable: bool = Field(description="False if it depends on a condition that differs.")
 
 
 class Difference(BaseModel):
@@ -30,6 +30,7 @@ class Difference(BaseModel):
 
 class Comparison(BaseModel):
     figures: list[Figure]
+    differs_by: list[str] = Field(description="What makes the two unlike; empty if they are alike.")
     timing_differs_by: list[str] = Field(
         description="Why the latencies cannot be compared; empty when they can."
     )
@@ -66,9 +67,12 @@ _COUNTED: dict[str, tuple[str, Unit, _Reader]] = {
     ),
 }
 
+_BY_SIZES = ("transpose_bytes_after", "flops_after")
+
 
 def _settings(report: Report) -> dict[str, Any]:
     delivered = {"target": report.target, "format": report.format}
+    delivered["sizes"] = likeness.timed_sizes(report) or ""
     return report.options.model_dump(mode="json") | report.environment.model_dump() | delivered
 
 
@@ -84,7 +88,9 @@ def _differences(first: Any, second: Any) -> list[Difference]:
 
 def compare(first: Report, second: Report) -> Comparison:
     settings = _differences(_settings(first), _settings(second))
-    unlike = [item.name for item in settings if item.name in ("hardware", "threads", "shapes")]
+    unlike = likeness.differences(first, second)
+    conditions = [name for name in unlike if name in likeness.CONDITIONS]
+    apart = [*(_TIMED if conditions else ()), *(_BY_SIZES if "sizes" in unlike else ())]
     figures = [
         Figure(
             name=name,
@@ -92,16 +98,17 @@ def compare(first: Report, second: Report) -> Comparison:
             unit=unit,
             first=read(first),
             second=read(second),
-            comparable=not (unlike and name in _TIMED),
+            comparable=name not in apart,
         )
         for name, (label, unit, read) in (_TIMED | _COUNTED).items()
     ]
-    rules = _differences(_rules(first), _rules(second))
-    return Comparison(figures=figures, timing_differs_by=unlike, settings=settings, rules=rules)
-
-
-def _spelled(value: Any) -> str:
-    return units.MISSING if value in (None, [], {}) else str(value)
+    return Comparison(
+        figures=figures,
+        differs_by=unlike,
+        timing_differs_by=conditions,
+        settings=settings,
+        rules=_differences(_rules(first), _rules(second)),
+    )
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:
@@ -112,12 +119,13 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
         spell = getattr(units, figure.unit)
         change = units.change(figure.first, figure.second) if figure.comparable else units.MISSING
         figures.rows.append(Row([figure.label, spell(figure.first), spell(figure.second), change]))
-    if unlike := comparison.timing_differs_by:
-        figures.caption = f"Timings are not compared: the jobs differ in {' and '.join(unlike)}."
+    if unlike := comparison.differs_by:
+        figures.caption = f"These results are not alike: they differ in {' and '.join(unlike)}."
+        figures.caption += " Timings are not compared." * bool(comparison.timing_differs_by)
     settings = Table("Settings that differ", {"Setting": "code", "First": "code", "Second": "code"})
     rules = Table("Rewrites that differ", {"Rule": "code", "First": "number", "Second": "number"})
     for table, items in ((settings, comparison.settings), (rules, comparison.rules)):
         table.rows = [
-            Row([item.name, _spelled(item.first), _spelled(item.second)]) for item in items
+            Row([item.name, *map(units.setting, (item.first, item.second))]) for item in items
         ]
     return [figures, settings, rules]

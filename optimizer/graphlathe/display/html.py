@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from graphlathe.display import charts, modules, split, tables, units
+from graphlathe.display import charts, likeness, modules, split, tables, units, usage
 from graphlathe.report import Report
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -28,10 +28,26 @@ def environment(*more_templates: Path) -> jinja2.Environment:
         units=units,
         tables=tables,
         charts=charts,
+        likeness=likeness,
+        usage=usage.usage,
+        graph_data=_graph_data,
         module_tree=modules.module_tree,
         split_tables=split.split_tables,
     )
     return pages
+
+
+def _graph_data(report: Report) -> dict[str, object]:
+    """What graph-view.js draws on each side."""
+    causes = {"before": [], "after": [(left.node, left.forced_by) for left in report.transposes]}
+    return {
+        side: {
+            "nodes": nodes,
+            "times": [*modules.spelled_times(report.modules, side).items()],
+            "causes": causes[side],
+        }
+        for side, nodes in report.graphs.model_dump().items()
+    }
 
 
 def _inlined(names: tuple[str, ...]) -> tuple[Markup, str]:

@@ -1,7 +1,9 @@
 """Time per module, rolled up the module tree."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
+from graphlathe.display import units
 from graphlathe.report import ModuleTime
 
 _DEEPEST = 12
@@ -46,3 +48,13 @@ def _branch(name: str, times: list[tuple[list[str], ModuleTime]]) -> Branch:
 def module_tree(times: list[ModuleTime]) -> Branch:
     """Each branch includes its children, which are sorted by what is slowest now."""
     return _branch("", [(t.module.split(".", _DEEPEST) if t.module else [], t) for t in times])
+
+
+def spelled_times(times: list[ModuleTime], side: str) -> dict[str, str]:
+    """For each module's path, its time `before` or `after`, children included."""
+    totals: dict[str, float] = defaultdict(float)
+    for time in filter(lambda time: time.module, times):
+        names = time.module.split(".", _DEEPEST)
+        for depth in range(len(names)):
+            totals[".".join(names[: depth + 1])] += getattr(time, f"{side}_ms")
+    return {path: units.milliseconds(total) for path, total in totals.items()}

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from graphlathe.catalog.runtimes import PLAIN
 from graphlathe.display import units
-from graphlathe.report import Candidate, Event, Report
+from graphlathe.report import Candidate, Event, PassReport, Report
 
 Kind = Literal["text", "code", "id", "number"]
 
@@ -17,6 +16,7 @@ class Row:
     cells: list[str]
     bar: float | None = None  # A length to draw beside the cells, in any unit.
     emphasized: bool = False
+    node: str | None = None  # What it is about, in the result's graph.
 
 
 @dataclass
@@ -37,15 +37,15 @@ class Measure:
     spell: Callable[[float | None], str]
     detail: tuple[str, str] = ("", "")
     meaning: str = ""
-    noise: bool = False  # The difference is within the measurement's noise.
+    doubt: str = ""  # Why the difference says nothing.
 
     @property
     def change(self) -> str:
-        return "noise" if self.noise else units.change(self.before, self.after)
+        return self.doubt or units.change(self.before, self.after)
 
     @property
     def tone(self) -> str:
-        if self.noise or abs(self.after - self.before) <= 0.01 * self.before:
+        if self.doubt or abs(self.after - self.before) <= 0.01 * self.before:
             return "neutral"
         return "good" if self.after < self.before else "bad"
 
@@ -62,7 +62,7 @@ def measures(report: Report) -> list[Measure]:
                 units.milliseconds,
                 (f"p90 {first}", f"p90 {second}"),
                 "The median of interleaved calls.",
-                noise=timing.verdict == "no gain",
+                doubt={"no gain": "noise", "unclear": "unclear"}.get(timing.verdict, ""),
             )
         )
     for name, old, new, meaning in (
@@ -84,14 +84,33 @@ def rule_counts(events: list[Event]) -> str:
     return ", ".join(f"{rule} {units.TIMES}{number}" for rule, number in counts)
 
 
+def steps(report: Report) -> list[PassReport]:
+    """The passes, between the steps that lead from the upload's nodes and to the result's."""
+    if not (done := report.passes):
+        return []
+    ends = (
+        ("(unpacking the upload)", report.before.nodes, done[0].nodes_before),
+        ("(packing the result)", done[-1].nodes_after, report.after.nodes),
+    )
+    first, last = (
+        [PassReport(name=name, nodes_before=before, nodes_after=after)] * (before != after)
+        for name, before, after in ends
+    )
+    return [*first, *done, *last]
+
+
+def changes(done: PassReport) -> bool:
+    return bool(done.rewrites) or done.nodes_before != done.nodes_after
+
+
 def passes(report: Report) -> Table:
     table = Table("Passes", {"Pass": "code", "Nodes": "number", "Time": "number", "Rules": "text"})
-    for done in report.passes:
-        if done.rewrites or done.rolled_back:
+    for done in steps(report):
+        if changes(done) or done.rolled_back:
             nodes = f"{done.nodes_before:,} → {done.nodes_after:,}"
             effect = rule_counts(done.rewrites)
             effect = f"left out: {done.rolled_back}" if done.rolled_back else effect
-            table.rows.append(Row([done.name, nodes, units.seconds(done.seconds), effect]))
+            table.rows.append(Row([done.name, nodes, units.seconds(done.seconds or None), effect]))
     return table
 
 
@@ -107,6 +126,7 @@ def transposes(report: Report) -> Table:
         "Source": "code",
         "Bytes": "number",
     }
+    drawn = {node.name for node in report.graphs.after}
     rows = [
         Row(
             [
@@ -116,6 +136,7 @@ def transposes(report: Report) -> Table:
                 units.size(left.bytes),
             ],
             bar=left.bytes,
+            node=left.node if left.node in drawn else None,
         )
         for left in sorted(report.transposes, key=lambda left: -left.bytes)
     ]
@@ -164,12 +185,3 @@ def remarks(report: Report) -> list[str]:
     if report.missing_handlers:
         found.append(f"No layout handler for {', '.join(report.missing_handlers)}.")
     return found
-
-
-def usage(report: Report, name: str, path: str | None) -> str:
-    """Python that loads the result from `path`, or else from where a browser would save it."""
-    if report.format == PLAIN:
-        path = path or f"{name}.optimized.pt2"
-        return f"import torch\n\nprogram = torch.export.load({path!r})\nmodel = program.module()"
-    unzip = "" if path else "# The folder that the download unzips to.\n"
-    return f"import graphlathe\n\n{unzip}model = graphlathe.load({path or f'{name}.optimized'!r})"

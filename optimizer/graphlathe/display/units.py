@@ -1,5 +1,6 @@
 """Figures and users' text as people read them. A missing figure is a dash."""
 
+import json
 import re
 
 from graphlathe.report import Timing
@@ -81,6 +82,19 @@ def module(path: str) -> str:
     return path or "(top level)"
 
 
+def setting(value: object) -> str:
+    if value in (None, "", [], {}):
+        return MISSING
+    if isinstance(value, list):
+        return ", ".join(map(setting, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def speedup(value: float | None, verdict: str | None) -> str:
+    """The ratio, unless the timing showed no difference or could not tell."""
+    return verdict if verdict and verdict not in ("faster", "slower") else ratio(value)
+
+
 def verdict(timing: Timing | None) -> str:
     if timing is None:
         return "Dry run"
@@ -88,4 +102,4 @@ def verdict(timing: Timing | None) -> str:
         return f"{ratio(timing.speedup)} faster"
     if timing.verdict == "slower":
         return f"{ratio(1 / timing.speedup)} slower"
-    return "No gain"
+    return timing.verdict.capitalize()

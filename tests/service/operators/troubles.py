@@ -36,6 +36,11 @@ def act(x: torch.Tensor, action: str, argument: str) -> torch.Tensor:
             hoard.append(torch.ones(2**23))
             time.sleep(0.01)
         time.sleep(600)
+    elif action == "fill":
+        with Path("work/filler").open("wb", buffering=0) as file:
+            for _ in range(int(argument)):
+                file.write(bytes(2**20))
+        time.sleep(600)
     elif action == "probe":
         path, port, pid = argument.split(",")
         found = {

@@ -1,5 +1,8 @@
 // Calls to the REST API, which knows this browser by its session cookie.
 
+// The service may live under a proxy's sub-path, and this file lies one folder into it.
+export const address = (path) => new URL(`..${path}`, import.meta.url).href;
+
 export function showTrouble(message) {
   const notice = document.getElementById("trouble");
   notice.textContent = message;
@@ -7,10 +10,11 @@ export function showTrouble(message) {
 }
 
 // XMLHttpRequest, because `fetch` does not report an upload's progress.
-export function call(method, path, body, { onProgress, signal } = {}) {
+export function call(method, path, body, { onProgress, signal, key } = {}) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
-    request.open(method, path);
+    request.open(method, path.startsWith("/") ? address(path) : path);
+    if (key) request.setRequestHeader("Idempotency-Key", key);
     if (body) {
       const isFile = body instanceof Blob;
       request.setRequestHeader("Content-Type", `application/${isFile ? "octet-stream" : "json"}`);
@@ -32,9 +36,15 @@ export function call(method, path, body, { onProgress, signal } = {}) {
   });
 }
 
+// However often one view of a page sends a request, it makes one job.
+const keys = new Map();
+addEventListener("pagehide", () => keys.clear());
+
 export async function startJob(request) {
-  const job = await call("POST", "/v1/jobs", request);
-  location.assign(`/jobs/${job.id}`);
+  const text = JSON.stringify(request);
+  if (!keys.has(text)) keys.set(text, crypto.getRandomValues(new Uint32Array(4)).join("-"));
+  const job = await call("POST", "/v1/jobs", request, { key: keys.get(text) });
+  location.assign(address(`/jobs/${job.id}`));
 }
 
 export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));

@@ -1,4 +1,5 @@
-import { call, pause, showTrouble } from "./api.js";
+import { address, call, showTrouble } from "./api.js";
+import { keepFresh } from "./live.js";
 
 async function signIn(key) {
   try {
@@ -6,7 +7,7 @@ async function signIn(key) {
   } catch (error) {
     return showTrouble(error.message);
   }
-  if (location.pathname === "/login") location.replace("/");
+  if (location.pathname.endsWith("/login")) location.replace(address("/"));
   else location.reload();
 }
 
@@ -28,40 +29,29 @@ if (signInForm) {
   signInFromLink();
 }
 
-for (const element of document.querySelectorAll("time")) {
-  const time = new Date(element.dateTime);
-  const parts = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" };
-  if (Date.now() - time > 300 * 86400e3) parts.year = "numeric";
-  element.textContent = time.toLocaleString(undefined, parts);
-}
-
-const chooser = document.getElementById("choose");
-if (chooser) {
-  const button = document.getElementById("compare");
-  const chosen = () => [...chooser.querySelectorAll(":checked")].map((box) => box.value);
-  const update = () => (button.disabled = chosen().length !== 2);
-  chooser.onchange = update;
-  addEventListener("pageshow", update);
-  button.onclick = () => {
-    const [second, first] = chosen();
-    location.assign(`/compare?${new URLSearchParams({ first, second })}`);
-  };
-}
-
-async function keepFresh(activity) {
-  for (;;) {
-    await pause(3);
-    // Replacing what holds the focus would send a keyboard user back to the top.
-    if (document.hidden || activity.contains(document.activeElement)) continue;
-    try {
-      activity.innerHTML = await call("GET", "/activity");
-      showTrouble("");
-    } catch (error) {
-      if (error.status === 401) return location.reload();
-      showTrouble(`The queue and the workers may be out of date. ${error.message}`);
-    }
+function showLocalTimes() {
+  for (const element of document.querySelectorAll("time")) {
+    const time = new Date(element.dateTime);
+    const parts = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" };
+    if (Date.now() - time > 300 * 86400e3) parts.year = "numeric";
+    element.textContent = time.toLocaleString(undefined, { ...parts, timeZoneName: "short" });
   }
 }
 
-const activity = document.getElementById("activity");
-if (activity) keepFresh(activity);
+function offerComparison() {
+  const button = document.getElementById("compare");
+  if (!button) return;
+  const chosen = [...document.querySelectorAll(".choice :checked")].map((box) => box.value);
+  const [second, first] = chosen;
+  button.disabled = chosen.length !== 2;
+  button.onclick = () => location.assign(address(`/compare?${new URLSearchParams({ first, second })}`));
+}
+
+showLocalTimes();
+for (const event of ["change", "pageshow"]) addEventListener(event, offerComparison);
+if (document.getElementById("results")) {
+  keepFresh(() => {
+    showLocalTimes();
+    offerComparison();
+  });
+}

@@ -17,7 +17,9 @@ function nestByModule(nodes) {
   // `top` is the level of module names at which the item starts, and `depth` that of its children.
   function nest(first, last, top, depth) {
     const label = (end) => nameFrom(paths[first].slice(0, end), top).join(".");
-    if (first === last) return { first, last, node: nodes[first], label: label() };
+    const path = (end) => paths[first].slice(0, end).join(".");
+    // An operator stands for its module only if it is all of that module.
+    if (first === last) return { first, last, node: nodes[first], label: label(), path: paths[first].length > top && path() };
     const runs = [];
     for (let index = first; index <= last; index++) {
       const name = paths[index][depth];
@@ -26,7 +28,7 @@ function nestByModule(nodes) {
     }
     if (runs.length === 1) return nest(first, last, top, depth + 1);
     const children = runs.map((run) => nest(run.first, run.last, depth, depth + 1));
-    return { label: label(depth), first, last, children: inChunks(children) };
+    return { label: label(depth), path: path(depth), first, last, children: inChunks(children) };
   }
 
   const root = nodes.length ? nest(0, nodes.length - 1, 0, 0) : { children: [] };

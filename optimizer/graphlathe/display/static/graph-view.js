@@ -15,9 +15,11 @@ const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${numbe
 const countTransposes = (nodes) => nodes.filter((node) => node.transpose).length;
 
 class Pane {
-  constructor(element, nodes, view) {
+  constructor(element, { nodes, times, causes }, view) {
     const indexOf = new Map(nodes.map((node, index) => [node.name, index]));
     this.nodes = nodes;
+    this.times = new Map(times);
+    this.causes = new Map(causes);
     this.view = view;
     this.inputs = nodes.map((node) => node.inputs.flatMap((name) => indexOf.get(name) ?? []));
     this.root = graphLayout.nestByModule(nodes);
@@ -26,8 +28,7 @@ class Pane {
     this.selected = -1;
 
     const transposes = countTransposes(nodes);
-    const summary = `${counted(nodes.length, "node")}, ${counted(transposes, "transpose")}`;
-    element.querySelector("[data-count]").textContent = summary;
+    element.querySelector("[data-count]").textContent = counted(transposes, "transpose");
     const button = (action) => element.querySelector(`[data-action="${action}"]`);
     button("transpose").disabled = !transposes;
     button("transpose").onclick = () => this.findNext((node) => node.transpose);
@@ -83,8 +84,21 @@ class Pane {
     this.canvas.querySelector(".selected")?.classList.remove("selected");
     item.element.classList.add("selected");
     const reads = node.inputs.length ? `reads ${node.inputs.join(", ")}` : "";
-    const facts = [`${node.name}: ${node.operator}`, node.module, node.shape, node.layout];
-    this.caption.textContent = [...facts, node.group, reads].filter(Boolean).join(" · ");
+    const facts = [`${node.name}: ${node.operator}`, this.causeOf(node), node.module];
+    if (this.times.has(node.module)) facts.push(`${this.times.get(node.module)} in this module`);
+    facts.push(node.shape, node.layout, node.group, reads);
+    this.caption.textContent = facts.filter(Boolean).join(" · ");
+  }
+
+  causeOf({ name }) {
+    return this.causes.has(name) ? `forced by ${this.causes.get(name)}` : "";
+  }
+
+  // Returns how many characters of the first line it takes.
+  drawTime({ element, path, width }) {
+    const time = this.times.get(path) ?? "";
+    if (time) svgElement(element, "text", { x: width - 9, y: 17, class: "aside time" }, time);
+    return time.length;
   }
 
   scrollTo(item, vertically) {
@@ -105,7 +119,7 @@ class Pane {
     this.draw();
     this.select(item);
     this.scrollTo(item, true);
-    this.caption.prepend(`${found.indexOf(index) + 1} of ${found.length} · `);
+    if (found.length > 1) this.caption.prepend(`${found.indexOf(index) + 1} of ${found.length} · `);
   }
 
   draw() {
@@ -136,30 +150,32 @@ class Pane {
     }
   }
 
-  drawOperator({ element, node, first, label }) {
+  drawOperator(item) {
+    const { element, node, first, label } = item;
     element.classList.add(this.view.colourOf(node));
     element.classList.toggle("selected", first === this.selected);
     const name = node.operator.replace(/^(torch\.ops\.)?(aten\.)?|\.(default|Tensor)$/g, "");
     const title = `${node.transpose ? "⇄ " : ""}${name}`;
-    svgElement(element, "text", { x: 9, y: 17 }, shorten(title, 26));
-    const aside = [shorten(label, 14), node.shape].filter(Boolean).join(" · ");
+    svgElement(element, "text", { x: 9, y: 17 }, shorten(title, 26 - this.drawTime(item)));
+    const cause = this.causeOf(node);
+    const aside = cause || [shorten(label, 14), node.shape].filter(Boolean).join(" · ");
     svgElement(element, "text", { x: 9, y: 31, class: "aside" }, shorten(aside, 31));
-    svgElement(element, "title", {}, `${node.operator}\n${node.module}\n${node.shape}`);
+    svgElement(element, "title", {}, `${node.operator}\n${node.module}\n${node.shape}\n${cause}`.trim());
   }
 
-  drawModule({ element, label, open, first, last, width }) {
+  drawModule(item) {
+    const { element, label, open, first, last, width } = item;
     const nodes = this.nodes.slice(first, last + 1);
     element.classList.add(open ? "opened" : "closed");
     element.setAttribute("aria-expanded", Boolean(open));
-    svgElement(element, "text", { x: 9, y: 17 }, `${open ? "−" : "+"} ${shorten(label, 19)}`);
+    const name = shorten(label, 24 - this.drawTime(item));
+    svgElement(element, "text", { x: 9, y: 17 }, `${open ? "−" : "+"} ${name}`);
     svgElement(element, "title", {}, label);
-    const transposes = countTransposes(nodes);
-    if (transposes) {
-      svgElement(element, "text", { x: width - 9, y: 17, class: "badge" }, `⇄ ${transposes}`);
-    }
     if (open) return;
-    svgElement(element, "text", { x: 9, y: 31, class: "aside" }, counted(nodes.length, "node"));
-    const strip = 96;
+    const size = svgElement(element, "text", { x: 9, y: 31, class: "aside" }, counted(nodes.length, "node"));
+    const transposes = countTransposes(nodes);
+    if (transposes) svgElement(size, "tspan", { class: "badge" }, ` ⇄ ${transposes}`);
+    const strip = 72;
     let x = width - strip - 9;
     for (const [colour, members] of [...Map.groupBy(nodes, this.view.colourOf)].sort()) {
       const share = (strip * members.length) / nodes.length;
@@ -171,7 +187,7 @@ class Pane {
 
 function showGraphs(section) {
   const graphs = JSON.parse(section.querySelector("script").textContent);
-  const groups = [...new Set([...graphs.before, ...graphs.after].flatMap((n) => n.group ?? []))];
+  const groups = [...new Set(Object.values(graphs).flatMap((g) => g.nodes.flatMap((n) => n.group ?? [])))];
   const groupHues = new Map(groups.map((group, index) => [group, `hue-${index % HUES}`]));
   const colouring = section.querySelector("[name=colour]");
   colouring.hidden = !groups.length;
@@ -220,6 +236,9 @@ function showGraphs(section) {
     const matches = (node) => texts(node).some((text) => text.toLowerCase().includes(wanted));
     for (const pane of panes) pane.findNext(matches);
   };
+  for (const link of document.querySelectorAll("[data-node]")) {
+    link.onclick = () => panes.at(-1).findNext((node) => node.name === link.dataset.node);
+  }
   redraw();
 }
 
