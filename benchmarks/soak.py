@@ -1,7 +1,7 @@
-"""Runs many small jobs on two workers while killing things at random, then audits every job.
+"""Runs many small jobs on three workers while breaking things at random, then audits every job.
 
-Needs Postgres and Redis installed. Exits with an error unless each job succeeded exactly once
-and its download matches its checksum.
+Needs Postgres, Redis and leave to make a mount namespace. Exits with an error unless each job
+succeeded exactly once and its download matches its checksum.
 """
 
 import argparse
@@ -17,11 +17,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+import psycopg
 import redis as redis_client
 
 from benchmarks.common import print_columns, print_header, print_row
 from graphlathe import Client, ServiceError
-from tests.service.processes import Postgres, Redis, Server, Worker
+from tests.service.processes import Postgres, Redis, Server, SmallDisk, Worker
 from tests.service.programs import QUICK, tiny
 
 
@@ -32,6 +33,33 @@ def kill_job(worker: Worker) -> bool:
                 job.send_signal(signal.SIGKILL)
                 return True
     return False
+
+
+def freeze(worker: Worker, seconds: float, database: str | None = None) -> bool:
+    """Stop the worker for a while. With `database`, only at a moment when it holds a row's lock."""
+    locking = "SELECT 1 FROM pg_stat_activity WHERE state = 'idle in transaction' AND backend_xid IS NOT NULL"
+    if database is None:
+        with worker.frozen():
+            time.sleep(seconds)
+        return True
+    with psycopg.connect(database, autocommit=True) as connection:
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline:
+            if connection.execute(locking).fetchone():
+                with worker.frozen():
+                    time.sleep(0.2)
+                    if connection.execute(
+                        f"{locking} AND now() - state_change > '0.15 s'"
+                    ).fetchone():
+                        time.sleep(seconds)
+                        return True
+    return False
+
+
+def fill(disk: SmallDisk, seconds: float) -> bool:
+    with disk.filled():
+        time.sleep(seconds)
+    return True
 
 
 def main() -> None:
@@ -50,13 +78,16 @@ def main() -> None:
         # Faults come far more often than in life, so one job may meet several.
         shared = {"lease_seconds": 6, "max_attempts": 10, "lock_dir": folder / "locks"}
         shared |= {"database_url": postgres.new_database(), "broker_url": redis.url}
-        shared |= {"storage_url": (folder / "artifacts").as_uri()}
-        api = running.enter_context(Server(folder / "api", **shared))
+        disk = running.enter_context(SmallDisk(folder / "disk", 256 * 2**20))
+        shared |= {"storage_url": (disk.folder / "artifacts").as_uri()}
+        api = Server(folder / "api", data_dir=disk.folder / "api", **shared)
         cpus = sorted(os.sched_getaffinity(0))
-        workers = [
-            running.enter_context(Worker(folder / f"worker{index}", "--cpus", cpu, **shared))
-            for index, cpu in enumerate((cpus[0], cpus[-1]))
+        workers = [  # The first two share a core.
+            Worker(folder / f"worker{n}", "--cpus", cpu, data_dir=disk.folder / str(n), **shared)
+            for n, cpu in enumerate((cpus[0], cpus[0], cpus[-1]))
         ]
+        for process in (api, *workers):
+            running.enter_context(disk.given(process))
         client = running.enter_context(Client(api.url, api.key))
 
         programs = []
@@ -80,13 +111,18 @@ def main() -> None:
             "kill -9 Redis": lambda: restart(redis, Redis.kill),
             "flush Redis": lambda: redis_client.from_url(redis.url).flushall(),
             "restart Postgres": lambda: restart(postgres, Postgres.stop),
+            "stop a worker for 10 s": lambda: freeze(chance.choice(workers), 10),
+            "stop a worker for 10 s, holding a row's lock": lambda: freeze(
+                chance.choice(workers), 10, shared["database_url"]
+            ),
+            "fill the disk for 4 s": lambda: fill(disk, 4),
         }
         caused: Counter[str] = Counter()
         while time.monotonic() - started < arguments.limit:
             if not any(next(client.jobs(status=status), None) for status in ("queued", "running")):
                 break
             time.sleep(chance.uniform(0, 2 * arguments.pause))
-            name = chance.choices(list(faults), weights=[4, 3, 1, 1, 1, 1])[0]
+            name = chance.choices(list(faults), weights=[4, 3, 1, 1, 1, 1, 2, 2, 2])[0]
             caused[name] += faults[name]()
         seconds = time.monotonic() - started
 

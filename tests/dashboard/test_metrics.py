@@ -7,6 +7,8 @@ from pytest import approx
 from sqlalchemy import text
 
 from graphlathe_app.main import create_app
+from graphlathe_app.store.metrics_models import SeriesQuery
+from graphlathe_app.store.overview import series_and_totals
 from tests.dashboard.samples import add_job, make_report
 from tests.service.fixtures import new_caller, open_service
 
@@ -118,6 +120,14 @@ def test_timeseries(api, interval, expected):
     buckets = ask(api, "timeseries", interval=interval)["items"]
     found = {bucket["start"]: bucket["jobs"]["total"] for bucket in buckets}
     assert found == {f"{day}T00:00:00Z": total for day, total in expected.items()}
+
+
+def test_the_overviews_totals_are_the_summarys(api):
+    with api.service.engine.connect() as connection:
+        buckets, totals = series_and_totals(connection, api.project_id, SeriesQuery())
+    assert len(buckets) == 3
+    for name, expected in ask(api, "summary").items():
+        assert totals.model_dump()[name] == approx(expected), name
 
 
 def test_a_pass_that_was_left_out_has_no_effect(api):

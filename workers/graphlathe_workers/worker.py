@@ -90,6 +90,8 @@ class Worker:
                     with self._turns.take(self._stopping.is_set) as ticket:
                         self._launcher.warm_up(self._stopping.is_set)
                         self._run_one(ticket)
+                    if self._disk_full():
+                        break  # Until the next poll, or a moment of this would fail the whole queue.
             except Interrupted:
                 pass
             except OperationalError as error:

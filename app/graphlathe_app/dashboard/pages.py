@@ -20,7 +20,6 @@ from graphlathe_app.store import activity, files, metrics
 from graphlathe_app.store import jobs as job_store
 from graphlathe_app.store.database import Record
 from graphlathe_app.store.metrics_models import (
-    Bucket,
     Dimension,
     Grouped,
     HistoryEntry,
@@ -30,6 +29,7 @@ from graphlathe_app.store.metrics_models import (
     SeriesQuery,
     Summary,
 )
+from graphlathe_app.store.overview import series_and_totals
 
 router = APIRouter(route_class=PageRoute, include_in_schema=False)
 
@@ -77,12 +77,8 @@ def overview(request: Request, caller: Caller, service: CurrentService, at: Sele
             address = f"{request.url.scheme}://{request.url.netloc}{request.app.root_path}"
             return render(request, "overview.html", summary=None, address=address, **context)
         interval = trends.fitting_interval((datetime.now(UTC) - first).total_seconds())
-        series = SeriesQuery(**at.filters, interval=interval, limit=1000)
-        query = metrics.timeseries(project, series, connection.dialect.name)
-        buckets = metrics.page(connection, query, Bucket, series).items
-        [summary] = metrics.page(
-            connection, metrics.summary(project, totals), Summary, totals
-        ).items
+        series = SeriesQuery(**at.filters, interval=interval)
+        buckets, summary = series_and_totals(connection, project, series)
         newest = PassesQuery(**at.filters)
         passes = metrics.page(connection, metrics.passes(project, newest), PassEffect, newest).items
         recent = metrics.history_page(connection, project, Paged(**at.filters, limit=8)).items

@@ -4,7 +4,7 @@ A label such as `jobs__total` becomes `{"jobs": {"total": ...}}` in JSON and `jo
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import chain
@@ -34,7 +34,6 @@ from graphlathe.resources import Item, Page, Status
 from graphlathe_app.errors import InvalidRequest
 from graphlathe_app.service import Service
 from graphlathe_app.store import paging
-from graphlathe_app.store.database import Record
 from graphlathe_app.store.jobs import TAGS, report_json
 from graphlathe_app.store.metrics_models import (
     Filters,
@@ -64,6 +63,8 @@ _POSTGRES_SETTINGS = {
     "jit": "off",  # Compiling these queries costs more than it saves.
 }
 
+# Answering from the result cache says nothing of how long a job runs.
+RUN_SECONDS = case((jobs.c.cached_from.is_(None), jobs.c.run_seconds))
 _group_tags = job_tags.alias("group_tags")
 _COLUMNS = {
     "model": jobs.c.model_name,
@@ -147,8 +148,7 @@ def _aggregates(asked: Grouped) -> list[ColumnElement[Any]]:
         "transposes__bytes_before": _total(job.transpose_bytes_before),
         "transposes__bytes_after": _total(job.transpose_bytes_after),
     }
-    ran = case((job.cached_from.is_(None), job.run_seconds))
-    for name, seconds in (("queue_seconds", job.queue_seconds), ("run_seconds", ran)):
+    for name, seconds in (("queue_seconds", job.queue_seconds), ("run_seconds", RUN_SECONDS)):
         found |= {f"{name}__mean": func.avg(seconds), f"{name}__max": func.max(seconds)}
     if asked.hardware or asked.setup or {"hardware", "setup"} & {*asked.group_by}:
         # A timed job whose setup is not known is like no other.
@@ -164,7 +164,7 @@ def summary(project_id: str, asked: Grouped) -> Query:
     return _grouped(_matching(project_id, asked, *_aggregates(asked)), asked)
 
 
-def timeseries(project_id: str, asked: SeriesQuery, dialect: str) -> Query:
+def timeseries(project_id: str, asked: SeriesQuery, dialect: str, *more: Any) -> Query:
     epoch: ColumnElement[Any]
     if dialect == "sqlite":
         epoch = cast(func.strftime(literal_column("'%s'"), jobs.c.created_at), Double)
@@ -174,7 +174,7 @@ def timeseries(project_id: str, asked: SeriesQuery, dialect: str) -> Query:
     origin = literal_column(str(_FIRST_MONDAY), Double)
     start = func.floor((epoch - origin) / step, type_=Double) * step + origin
     key = type_coerce(start, _EpochSeconds).label("start")
-    query = _grouped(_matching(project_id, asked, *_aggregates(asked)), asked, key)
+    query = _grouped(_matching(project_id, asked, *_aggregates(asked), *more), asked, key)
     # Postgres cannot tell how few the intervals are, and would sort the jobs instead of them.
     buckets = query.order_by(None).offset(0).subquery()
     keys = list(buckets.c)[: len(asked.group_by) + 1]
@@ -233,12 +233,12 @@ def history(project_id: str, filters: Filters) -> Query:
     return query.order_by(jobs.c.created_at.desc(), jobs.c.id.desc())
 
 
-def _nested(row: Record) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for label, value in row._mapping.items():
+def nested(row: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for label, value in row.items():
         outer, _, inner = label.rpartition("__")
-        (nested.setdefault(outer, {}) if outer else nested)[inner] = value
-    return nested
+        (found.setdefault(outer, {}) if outer else found)[inner] = value
+    return found
 
 
 def _bad_cursor() -> InvalidRequest:
@@ -251,14 +251,16 @@ def page(connection: Connection, query: Query, kind: type[Item], asked: Paged) -
         raise _bad_cursor()
     rows = connection.execute(query.offset(int(cursor)).limit(asked.limit + 1)).all()
     following = str(int(cursor) + asked.limit) if len(rows) > asked.limit else None
-    return Page(items=[kind(**_nested(row)) for row in rows[: asked.limit]], next=following)
+    return Page(
+        items=[kind(**nested(row._asdict())) for row in rows[: asked.limit]], next=following
+    )
 
 
 def entries(
     connection: Connection, project_id: str, ids: list[str], tag: str | None = None
 ) -> list[HistoryEntry]:
     rows = connection.execute(history(project_id, Filters(tag=tag)).where(jobs.c.id.in_(ids)))
-    return [HistoryEntry(**_nested(row)) for row in rows]
+    return [HistoryEntry(**nested(row._asdict())) for row in rows]
 
 
 def history_page(connection: Connection, project_id: str, asked: Paged) -> Page[HistoryEntry]:
