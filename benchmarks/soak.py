@@ -37,7 +37,8 @@ def kill_job(worker: Worker) -> bool:
 
 def freeze(worker: Worker, seconds: float, database: str | None = None) -> bool:
     """Stop the worker for a while. With `database`, only at a moment when it holds a row's lock."""
-    locking = "SELECT 1 FROM pg_stat_activity WHERE state = 'idle in transaction' AND backend_xid IS NOT NULL"
+    locking = "SELECT 1 FROM pg_stat_activity WHERE state = 'idle in transaction'"
+    locking += " AND backend_xid IS NOT NULL"
     if database is None:
         with worker.frozen():
             time.sleep(seconds)
@@ -65,7 +66,7 @@ def fill(disk: SmallDisk, seconds: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=200)
-    parser.add_argument("--pause", type=float, default=5, help="mean seconds between faults")
+    parser.add_argument("--pause", type=float, default=3, help="mean seconds between faults")
     parser.add_argument("--limit", type=float, default=1800, help="seconds before giving up")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -118,11 +119,13 @@ def main() -> None:
             "fill the disk for 4 s": lambda: fill(disk, 4),
         }
         caused: Counter[str] = Counter()
+        deck: list[str] = []  # Shuffled, so that each fault comes before any comes again.
         while time.monotonic() - started < arguments.limit:
             if not any(next(client.jobs(status=status), None) for status in ("queued", "running")):
                 break
             time.sleep(chance.uniform(0, 2 * arguments.pause))
-            name = chance.choices(list(faults), weights=[4, 3, 1, 1, 1, 1, 2, 2, 2])[0]
+            deck = deck or chance.sample([*faults], len(faults))
+            name = deck.pop()
             caused[name] += faults[name]()
         seconds = time.monotonic() - started
 

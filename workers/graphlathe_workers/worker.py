@@ -91,7 +91,7 @@ class Worker:
                         self._launcher.warm_up(self._stopping.is_set)
                         self._run_one(ticket)
                     if self._disk_full():
-                        break  # Until the next poll, or a moment of this would fail the whole queue.
+                        break  # One job a poll, so that a moment of it cannot fail the queue.
             except Interrupted:
                 pass
             except OperationalError as error:
