@@ -35,6 +35,7 @@ def test_sign_in_upload_watch_read_and_download(embedded, page, tmp_path):
     page.get_by_role("link", name="New job").click()
     drop(page, "<b>tiny.pt2", (tmp_path / "net.pt2").read_bytes())
     page.get_by_label("Tags").fill("nightly, <i>ci")
+    page.get_by_label("Model name").fill("<b>a/b:tiny")
     page.get_by_label("Threads").fill("1")
     page.get_by_text("More options").click()
     page.get_by_label("Tuning seconds").fill("0")
@@ -47,7 +48,7 @@ def test_sign_in_upload_watch_read_and_download(embedded, page, tmp_path):
 
     expect(page.locator("#running")).to_be_visible()
     expect(page.get_by_role("heading", level=1)).to_have_text(
-        "<b>tiny succeeded <i>ci nightly", timeout=180_000
+        "<b>a/b:tiny succeeded <i>ci nightly", timeout=180_000
     )
     address = job_address(page)
     report = embedded.http.get(f"{address}/report").json()
@@ -68,7 +69,8 @@ def test_sign_in_upload_watch_read_and_download(embedded, page, tmp_path):
     torch.testing.assert_close(torch.export.load(tmp_path / "result.pt2").module()(x), model(x))
     button(page, "Copy").click()
     expect(button(page, "Copied")).to_be_visible()
-    assert "torch.export.load(" in page.evaluate("navigator.clipboard.readText()")
+    loading = f"torch.export.load({started.value.suggested_filename!r})"
+    assert loading in page.evaluate("navigator.clipboard.readText()")
 
     page.get_by_role("link", name="Overview").click()
     point = page.get_by_label("Speed-up over time").locator("title")
@@ -180,9 +182,9 @@ def test_the_graph_shows_times_and_the_table_leads_to_a_transposes_cause(page, t
     page.get_by_role("region", name="Remaining transposes").get_by_role("link").first.click()
     selected = page.locator("[data-side=after] .selected")
     expect(selected).to_be_in_viewport()
-    expect(selected).to_contain_text("forced by aten.sort")
+    expect(selected).to_contain_text("aten.sort")
     expect(selected.locator(".time")).to_have_text("1 ms")
-    expect(page.locator(".selection").last).to_contain_text("n12: aten.permute.default · forced by")
+    expect(page.locator(".selection").last).to_contain_text("n12: aten.permute.default · aten.sort")
 
 
 def test_nodes_take_their_groups_colour_and_never_overlap(page, tmp_path):

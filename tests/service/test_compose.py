@@ -18,7 +18,16 @@ import torch
 from graphlathe.limits import Limits
 from graphlathe_app.settings import Settings
 from graphlathe_app.store.artifacts import Artifacts
-from tests.service.processes import KEY, S3, Process, Redis, environment, free_port, until
+from tests.service.processes import (
+    GRAPHLATHE,
+    KEY,
+    S3,
+    Process,
+    Redis,
+    environment,
+    free_port,
+    until,
+)
 from tests.service.programs import finished, submit, tiny
 from tests.service.proxies import breaking_proxy
 from tests.support import require_program
@@ -27,7 +36,7 @@ ROOT = Path(__file__).parents[2]
 SECRETS = {"POSTGRES_PASSWORD": "one", "REDIS_PASSWORD": "two", "GRAPHLATHE_API_KEY": KEY}
 
 
-def compose_config(**variables):
+def compose_config(folder=ROOT, **variables):
     plugin = ["docker", "compose"]
     if shutil.which("docker-compose") or not shutil.which("docker"):
         plugin = [require_program("docker-compose")]
@@ -44,7 +53,7 @@ def compose_config(**variables):
         "json",
     ]
     env = {name: value for name, value in environment().items() if name not in SECRETS}
-    return subprocess.run(command, cwd=ROOT, env=env | variables, capture_output=True, text=True)
+    return subprocess.run(command, cwd=folder, env=env | variables, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("secret", SECRETS)
@@ -64,6 +73,19 @@ def test_every_setting_is_passed_on():
     assert {*given} - {*services["worker"]["environment"]} == {f"GRAPHLATHE_{n}" for n in only_api}
     assert services["worker"]["stop_grace_period"] == "2m0s"
     assert services["migrate"]["volumes"][0] in services["api"]["volumes"]
+
+
+def test_a_misspelled_setting_in_its_env_file_stops_the_migration(tmp_path):
+    for name in ("docker-compose.yml", ".env.example"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / ".env").write_text("GRAPHLATHE_SANBOX=required\n")
+    migrate = json.loads(compose_config(tmp_path, **SECRETS).stdout)["services"]["migrate"]
+    given = {
+        name: text for name, text in migrate["environment"].items() if text and "URL" not in name
+    }
+    env = environment(**given, data_dir=tmp_path / "data")
+    done = subprocess.run([*GRAPHLATHE, "migrate"], env=env, capture_output=True, text=True)
+    assert (done.returncode, "did you mean GRAPHLATHE_SANDBOX?" in done.stderr) == (1, True)
 
 
 @pytest.fixture(scope="module")

@@ -24,12 +24,12 @@ def stored(service: Service, project_id: str, source: Path, sha256: str) -> Iter
     """
     key, pin, size = f"{project_id}/{sha256}", new_id(), source.stat().st_size
     with service.engine.begin() as connection:
-        is_new = not connection.scalar(select(exists().where(blobs.c.key == key)))
+        if not connection.scalar(select(exists().where(blobs.c.key == key))):
+            access.lock_project(connection, project_id)
+            used, allowed = quota.standing(connection, service.settings, project_id)
+            quota.require(used + size, allowed)
         row = {"key": key, "project_id": project_id, "size": size, "released": False}
         upsert(connection, blobs, row, {"size": size, "released": False})
-        if is_new:
-            access.lock_project(connection, project_id)
-            quota.require(*quota.standing(connection, service.settings, project_id))
         connection.execute(insert(blob_pins).values(id=pin, blob=key, created_at=now(connection)))
     try:
         service.artifacts.put(key, source)

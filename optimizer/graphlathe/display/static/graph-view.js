@@ -84,14 +84,10 @@ class Pane {
     this.canvas.querySelector(".selected")?.classList.remove("selected");
     item.element.classList.add("selected");
     const reads = node.inputs.length ? `reads ${node.inputs.join(", ")}` : "";
-    const facts = [`${node.name}: ${node.operator}`, this.causeOf(node), node.module];
+    const facts = [`${node.name}: ${node.operator}`, this.causes.get(node.name), node.module];
     if (this.times.has(node.module)) facts.push(`${this.times.get(node.module)} in this module`);
     facts.push(node.shape, node.layout, node.group, reads);
     this.caption.textContent = facts.filter(Boolean).join(" · ");
-  }
-
-  causeOf({ name }) {
-    return this.causes.has(name) ? `forced by ${this.causes.get(name)}` : "";
   }
 
   // Returns how many characters of the first line it takes.
@@ -157,7 +153,7 @@ class Pane {
     const name = node.operator.replace(/^(torch\.ops\.)?(aten\.)?|\.(default|Tensor)$/g, "");
     const title = `${node.transpose ? "⇄ " : ""}${name}`;
     svgElement(element, "text", { x: 9, y: 17 }, shorten(title, 26 - this.drawTime(item)));
-    const cause = this.causeOf(node);
+    const cause = this.causes.get(node.name) ?? "";
     const aside = cause || [shorten(label, 14), node.shape].filter(Boolean).join(" · ");
     svgElement(element, "text", { x: 9, y: 31, class: "aside" }, shorten(aside, 31));
     svgElement(element, "title", {}, `${node.operator}\n${node.module}\n${node.shape}\n${cause}`.trim());
