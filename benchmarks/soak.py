@@ -106,7 +106,7 @@ def main() -> None:
             return bool(process.start())
 
         faults = {
-            "kill -9 a job's subprocess": lambda: kill_job(chance.choice(workers)),
+            "kill -9 a job's subprocess": lambda: any(map(kill_job, chance.sample(workers, 3))),
             "kill -9 a worker": lambda: restart(chance.choice(workers), Worker.kill),
             "kill -9 the API": lambda: restart(api, Server.kill),
             "kill -9 Redis": lambda: restart(redis, Redis.kill),
