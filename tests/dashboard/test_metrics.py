@@ -7,6 +7,8 @@ from pytest import approx
 from sqlalchemy import text
 
 from graphlathe_app.main import create_app
+from graphlathe_app.store.metrics_models import SeriesQuery
+from graphlathe_app.store.overview import series_and_totals
 from tests.dashboard.samples import add_job, make_report
 from tests.service.fixtures import new_caller, open_service
 
@@ -31,7 +33,7 @@ def api(request, tmp_path_factory):
     client.ids = [
         add(-1, make_report(10), tags=["nightly", "main"]),
         add(1, make_report(2.5, hardware="CPU B"), tags=["nightly"]),
-        add(2, make_report(1.25), options={"precision": "bf16"}),
+        add(2, make_report(1.25, options={"precision": "bf16"})),
         add(25, make_report(5, transposes=4), tags=["nightly"]),
         add(25, make_report(5, threads=8), model="other", target="edge"),
         add(26, status="failed"),
@@ -94,15 +96,17 @@ def test_grouping_by_tag_counts_a_job_under_each_of_its_tags(api):
     assert [group["jobs"]["total"] for group in beside_main] == [1, 1]
 
 
-def test_latency_is_never_pooled_across_hardware_or_thread_counts(api):
+def test_latency_is_never_pooled_across_unlike_results(api):
     assert ask(api, "summary", model="net")["latency_ms"]["after"] is None
     assert ask(api, "summary", hardware="CPU A")["latency_ms"]["after"] is None
-    groups = ask(api, "summary", group_by="hardware,threads", status="succeeded")["items"]
+    groups = ask(api, "summary", group_by="hardware,threads,precision", status="succeeded")["items"]
     assert {tuple(group["group"].values()): group["latency_ms"]["after"] for group in groups} == {
-        ("CPU A", 2): approx(62.5 ** (1 / 3)),
-        ("CPU A", 8): approx(5),
-        ("CPU B", 2): approx(2.5),
+        ("CPU A", 2, "bf16"): approx(1.25),
+        ("CPU A", 2, "original"): approx(50**0.5),
+        ("CPU A", 8, "original"): approx(5),
+        ("CPU B", 2, "original"): approx(2.5),
     }
+    assert ask(api, "summary", hardware="CPU A", threads=2)["latency_ms"]["after"] is None
 
 
 @pytest.mark.parametrize(
@@ -116,6 +120,14 @@ def test_timeseries(api, interval, expected):
     buckets = ask(api, "timeseries", interval=interval)["items"]
     found = {bucket["start"]: bucket["jobs"]["total"] for bucket in buckets}
     assert found == {f"{day}T00:00:00Z": total for day, total in expected.items()}
+
+
+def test_the_overviews_totals_are_the_summarys(api):
+    with api.service.engine.connect() as connection:
+        buckets, totals = series_and_totals(connection, api.project_id, SeriesQuery())
+    assert len(buckets) == 3
+    for name, expected in ask(api, "summary").items():
+        assert totals.model_dump()[name] == approx(expected), name
 
 
 def test_a_pass_that_was_left_out_has_no_effect(api):
@@ -165,6 +177,16 @@ def test_pages_and_csv_hold_every_row_once(api, name, query):
         cursor = {"cursor": page["next"]}
     assert walked == whole
     assert len(ask(api, name, output="csv", limit=1, **query)) == len(whole) > 2
+
+
+def test_the_history_csv_tells_results_apart(api):
+    rows = {row["id"]: row for row in ask(api, "history", output="csv")}
+    assert rows[api.ids[0]]["tags"] == "main, nightly"
+    assert [rows[api.ids[2]][name] for name in ("sizes", "precision", "cached_from")] == [
+        "1x8x4x4",
+        "bf16",
+        "",
+    ]
 
 
 def test_csv_holds_no_formula(api):
