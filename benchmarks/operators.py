@@ -2,7 +2,8 @@
 
     python -m benchmarks.operators [--only OPERATOR] RUNTIME ...
 
-Run it after adding a case or a respelling, and for a new release of a runtime.
+Run it after adding a case or a respelling, and for a new release of a runtime. The tables are
+written after each dtype, the commonest first.
 """
 
 import argparse
@@ -13,10 +14,13 @@ import multiprocessing
 import os
 import warnings
 from collections import defaultdict
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from torch.export import decomp_utils, exported_program
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from graphlathe.backends.conforming import conform
 from graphlathe.backends.protocol import backend_of
@@ -27,9 +31,10 @@ from graphlathe.catalog.runtimes import RUNTIMES
 from graphlathe.ir.nodes import short_name
 from graphlathe.support.wording import root_cause
 from tests.operators.differential import RANK, Trial, all_trials, built, compare, program_of
+from tests.operators.values import DTYPES
 
 # A compiler's start-up is shared among this many cases. A batch that fails is halved.
-BATCH = 40
+BATCH = 64
 HANG_SECONDS = 600
 
 
@@ -60,11 +65,15 @@ def _serve(name: str, trials: list[Trial], pipe) -> None:
             pipe.send(f"does not run ({root_cause(error)[:90]})")
 
 
-def measure(name: str, trials: list[Trial], chosen: list[int], respelled: bool) -> dict:
+_OUTCOMES: dict[tuple[str, bool], dict[Trial, tuple[Trust, str]]] = defaultdict(dict)
+
+
+def measure(name: str, trials: list[Trial], respelled: bool) -> dict:
     """In another process, which is replaced when a runtime crashes it."""
+    found, child = _OUTCOMES[name, respelled], None
+    chosen = [index for index, trial in enumerate(trials) if trial not in found]
     size = BATCH if RUNTIMES[name].compiles_cpp else 4
     pending = [chosen[start : start + size] for start in range(0, len(chosen), size)]
-    found, child = {}, None
     while pending:
         if child is None:
             pipe, far = multiprocessing.Pipe()
@@ -83,9 +92,9 @@ def measure(name: str, trials: list[Trial], chosen: list[int], respelled: bool) 
             child.kill()
             child, answer = None, "crashes or hangs"
         if not isinstance(answer, str):
-            found |= dict(zip(batch, answer, strict=True))
+            found |= dict(zip((trials[index] for index in batch), answer, strict=True))
         elif len(batch) == 1:
-            found[batch[0]] = Trust.OUT, answer
+            found[trials[batch[0]]] = Trust.OUT, answer
         else:
             step = -(-len(batch) // 4)
             pending[:0] = [batch[start : start + step] for start in range(0, len(batch), step)]
@@ -94,23 +103,23 @@ def measure(name: str, trials: list[Trial], chosen: list[int], respelled: bool) 
     return found
 
 
-def worst(trials: list[Trial], found: dict) -> dict:
+def worst(found: dict) -> dict:
     """By key and dtype."""
     entries = {}
-    for index, outcome in sorted(found.items(), key=lambda item: RANK(item[1][0])):
-        entries |= dict.fromkeys(trials[index].entries, outcome)
+    for trial, outcome in sorted(found.items(), key=lambda item: RANK(item[1][0])):
+        entries |= dict.fromkeys(trial.entries, outcome)
     return entries
 
 
 def table_rows(name: str, trials: list[Trial]) -> dict[str, dict[str, str]]:
-    raw = worst(trials, measure(name, trials, list(range(len(trials))), respelled=False))
+    raw = worst(measure(name, trials, respelled=False))
     doubted = [
-        index
-        for index, trial in enumerate(trials)
+        trial
+        for trial in trials
         if short_name(trial.node) in RESPELLINGS
         and any(raw[entry][0] is not Trust.AGREES for entry in trial.entries)
     ]
-    respelled = worst(trials, measure(name, trials, doubted, respelled=True))
+    respelled = worst(measure(name, doubted, respelled=True))
     rows: dict = defaultdict(lambda: defaultdict(list))
     for (key, dtype), (level, why) in sorted(raw.items(), key=lambda item: RANK(item[1][0])):
         second = respelled.get((key, dtype), (Trust.OUT,))[0]
@@ -150,6 +159,14 @@ def write_table(name: str, trials: list[Trial], partly: bool) -> None:
     print(f"{name}: {len(trials)} cases; operators by dtype: {counts}", flush=True)
 
 
+def _list_operators_once() -> None:
+    """Torch lists all its operators anew for each export, which is most of a small one's time."""
+    for module in (exported_program, decomp_utils):
+        module._collect_all_valid_cia_ops = cache(module._collect_all_valid_cia_ops)
+    ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+    os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runtimes", nargs="+")
@@ -158,9 +175,12 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)  # OpenMP's threads would not survive the forks.
-    trials = [trial for trial in all_trials(given.only) if trial.node]
-    for name in given.runtimes:
-        write_table(name, trials, bool(given.only))
+    _list_operators_once()
+    everything, trials = all_trials(given.only), []
+    for dtype in DTYPES:
+        trials += [trial for trial in everything if trial.dtype == dtype and trial.node]
+        for name in given.runtimes:
+            write_table(name, trials, bool(given.only))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from tests.operators.values import DTYPES, judge, kinds, operands
 RANK = list(Trust).index
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     number: int
     dtype: torch.dtype

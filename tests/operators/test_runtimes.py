@@ -14,7 +14,8 @@ from graphlathe import GraphlatheError
 from graphlathe.backends.conforming import conform
 from graphlathe.backends.protocol import backend_of
 from graphlathe.backends.trust import Trust
-from graphlathe.bundles.calling import InvalidInputs, Restored
+from graphlathe.bundles.admission import InvalidInputs
+from graphlathe.bundles.calling import Restored
 from graphlathe.catalog.runtimes import RUNTIMES
 from tests.engine.harness import Net
 from tests.operators.differential import RANK, all_trials, built, compare, program_of

@@ -7,8 +7,20 @@ import torch
 from graphlathe.backends.trust import Trust
 from tests.operators.cases import GRID, Positions, Weight
 
-FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-DTYPES = (*FLOATS, torch.int64, torch.int32, torch.uint8, torch.int8, torch.bool)
+DTYPES = [
+    getattr(torch, name)
+    for name in (
+        "float32",
+        "int64",
+        "bool",
+        "int32",
+        "float16",
+        "bfloat16",
+        "float64",
+        "uint8",
+        "int8",
+    )
+]
 CLOSE = {torch.float32: 2e-5, torch.float64: 1e-10, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # Each kind of value, with what is left of the trust in an operator that fails on it.
 FLOAT_KINDS = {

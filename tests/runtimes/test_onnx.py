@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 import graphlathe
 from graphlathe import InvalidProgram, Unsupported
 from graphlathe.backends.protocol import backend_of
-from graphlathe.bundles.calling import InvalidInputs
+from graphlathe.bundles.admission import InvalidInputs
 from graphlathe.bundles.flatten import flatten
 from graphlathe.bundles.manifest import (
     Manifest,

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import graphlathe
-from graphlathe.bundles.calling import InvalidInputs
+from graphlathe.bundles.admission import InvalidInputs
 from graphlathe.bundles.refusals import index_range
 from graphlathe.checking.inputs import user_inputs
 

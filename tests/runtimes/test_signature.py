@@ -3,7 +3,8 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from graphlathe.bundles.calling import InvalidInputs, Restored
+from graphlathe.bundles.admission import InvalidInputs
+from graphlathe.bundles.calling import Restored
 from graphlathe.bundles.flatten import flatten
 from graphlathe.bundles.manifest import Signature
 from tests.hard_cases import CASES

@@ -8,7 +8,7 @@ import json
 import keyword
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -259,3 +259,14 @@ def _context(text: str) -> Any:
             case dict():
                 raise _refuse(text, "has keys that are not strings or integers")
     return context
+
+
+def field_names(context: Any, count: int) -> Sequence[Any]:
+    """A container's keys, or else its positions."""
+    # A registered dataclass lists its fields first, and then those that are None.
+    for names in (context, context[0] if isinstance(context, list) and context else None):
+        if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
+            continue
+        if len(set(names)) == len(names) == count:
+            return names
+    return range(count)

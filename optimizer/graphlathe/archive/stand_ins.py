@@ -64,7 +64,7 @@ def _register_stand_in(name: str) -> None:
         current = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
         if current is not stand_in:
             return pytree.SUPPORTED_NODES[current].unflatten_fn(values, context)
-        fields = dict(zip(_field_names(context, len(values)), values, strict=True))
+        fields = dict(zip(grammar.field_names(context, len(values)), values, strict=True))
         if real := _imported_model_output(home, short):
             return real(**fields)
         value = stand_in(fields)
@@ -85,16 +85,6 @@ def _imported_model_output(home: str, name: str) -> type | None:
     base = getattr(sys.modules.get("transformers.utils.generic"), "ModelOutput", None)
     found = getattr(sys.modules.get(home), "__dict__", {}).get(name)
     return found if base and isinstance(found, type) and issubclass(found, base) else None
-
-
-def _field_names(context: Any, count: int) -> Iterable[Any]:
-    # A registered dataclass lists its fields first, and then those that are None.
-    for names in (context, context[0] if isinstance(context, list) and context else None):
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            continue
-        if len(set(names)) == len(names) == count:
-            return names
-    return range(count)
 
 
 def _provide_namedtuple(name: str, fields: schema.NamedTupleFields | None) -> None:

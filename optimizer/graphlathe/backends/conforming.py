@@ -114,7 +114,7 @@ def _plan(
     if short_name(node) not in _ARITHMETIC or not _is_float(node) or node in fixed:
         return None
     if magnifier and short_name(node) == "div" and _is_fixed(operand(node, 1), fixed):
-        return _shield
+        return None if table.divides_exactly else _shield
     risky = magnifier or any(_is_easily_lost(node, x, known) for x in node.args[:2])
     return _shield if table.regroups and risky else None
 

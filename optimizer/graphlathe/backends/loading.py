@@ -1,4 +1,4 @@
-"""Opens any result, with none of the code that builds one."""
+"""Opens any result, with none of the code that builds one, and with torch only if it needs it."""
 
 import shutil
 import tempfile
@@ -9,37 +9,50 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from graphlathe.archive.custom_ops import import_modules
-from graphlathe.archive.reader import read
-from graphlathe.backends.split import load as split
-from graphlathe.bundles.calling import restore
+from graphlathe.bundles.loaded import Bundle
 from graphlathe.bundles.machine import require
 from graphlathe.bundles.manifest import read_manifest
-from graphlathe.catalog.runtimes import RUNTIMES, SPLIT
-from graphlathe.errors import InvalidProgram, Unsupported
+from graphlathe.catalog.runtimes import RUNTIMES, SPLIT, TORCH
+from graphlathe.errors import InvalidOptions, InvalidProgram, Unsupported
 from graphlathe.limits import Limits
 from graphlathe.support.aliases import StrPath
 from graphlathe.support.files import MANIFEST
 
+_START_OF_SPLIT = "graphlathe.backends.split.load:start"
+
 
 def load(
-    path: StrPath, *, custom_ops: Sequence[str] = (), limits: Limits | None = None
+    path: StrPath,
+    *,
+    threads: int | None = None,
+    runtime: str | None = None,
+    custom_ops: Sequence[str] = (),
+    limits: Limits | None = None,
 ) -> Callable[..., Any]:
     """A result (a .pt2 file, a bundle or its zip) as a callable with the original's signature.
 
-    `custom_ops` names modules that register operators.
+    `threads` is what each call may use. `runtime` picks another of those that the bundle passed its
+    check on. `custom_ops` names modules that register operators.
     A bundle may hold native code, so load only those that you trust.
     """
     path, limits = Path(path), limits or Limits()
-    import_modules(custom_ops)
+    if threads is not None and threads < 1:
+        raise InvalidOptions(f"threads must be at least 1, not {threads}")
+    if custom_ops:
+        from graphlathe.archive.custom_ops import import_modules
+
+        import_modules(custom_ops)
     if path.is_dir():
-        return _load_bundle(path)
+        return _load_bundle(path, threads, runtime)
     if (inside := _bundle_within(path, limits)) is None:
+        from graphlathe.archive.reader import read
+
+        _check_choices(TORCH.name, [TORCH.name], threads, runtime)
         return read(path, limits=limits, custom_ops=custom_ops).program.module()
     folder = Path(tempfile.mkdtemp(prefix="graphlathe-"))
     try:
         shutil.unpack_archive(path, folder, "zip")
-        loaded = _load_bundle(folder / inside)
+        loaded = _load_bundle(folder / inside, threads, runtime)
     except BaseException as error:
         shutil.rmtree(folder)
         if isinstance(error, zipfile.BadZipFile):
@@ -50,14 +63,28 @@ def load(
     return loaded
 
 
-def _load_bundle(folder: Path) -> Callable[..., Any]:
+def _load_bundle(folder: Path, threads: int | None, runtime: str | None) -> Bundle:
     manifest = read_manifest(folder)
-    name = manifest.details.get("runtime", manifest.format)
+    winner = manifest.details.get("runtime", manifest.format)
+    name, passed = runtime or winner, [winner, *manifest.details.get("also_passed", ())]
+    _check_choices(name, passed, threads, runtime)
     if name != SPLIT and name not in RUNTIMES:
         raise Unsupported(f"{folder} is for the runtime {name!r}, which is unknown here.")
-    require(manifest.needs)
-    start = split.start if name == SPLIT else resolve_name(RUNTIMES[name].start)
-    return restore(start(folder, manifest.details), folder, manifest.signature)
+    packages = [name if each == winner else each for each in manifest.needs.packages]
+    require(manifest.needs.model_copy(update={"packages": packages}))
+    start = resolve_name(_START_OF_SPLIT if name == SPLIT else RUNTIMES[name].start)
+    return Bundle(
+        start(folder, {**manifest.details, "threads": threads}), folder, manifest.signature
+    )
+
+
+def _check_choices(name: str, passed: list[str], threads: int | None, runtime: str | None) -> None:
+    if runtime and runtime not in passed:
+        raise InvalidOptions(
+            f"This result was checked on {' and '.join(passed)}, not on {runtime}."
+        )
+    if threads and not (name in RUNTIMES and RUNTIMES[name].own_threads):
+        raise InvalidOptions("This result runs on torch's threads: call `torch.set_num_threads`.")
 
 
 def _bundle_within(path: Path, limits: Limits) -> Path | None:

@@ -10,8 +10,8 @@ import torch
 from torch.export import ExportedProgram
 
 from graphlathe.backends.trust import TABLE, Table, read_table
-from graphlathe.bundles.calling import FlatCall
 from graphlathe.bundles.manifest import Details, Needs
+from graphlathe.bundles.runners import FlatCall
 from graphlathe.catalog.runtimes import Runtime
 from graphlathe.ir.graph import Graph
 from graphlathe.options import Target

@@ -162,3 +162,23 @@ def _zero_blind_rows(result: Tensor, mask: Tensor) -> Tensor:
     """Unlike the others, it takes the operator's result. A query with no key gets zeros."""
     seeing = mask if mask.dtype == torch.bool else mask != -math.inf
     return torch.where(seeing.any(-1, True), result, 0)
+
+
+@_respells("copy")
+def _copy(_: Any, old: Tensor, new: Tensor, non_blocking: bool = False) -> Tensor:
+    return new.to(old.dtype).expand(old.shape).clone()
+
+
+@_respells("squeeze")
+def _squeeze(operator: Any, x: Tensor, *axes: Any) -> Tensor:
+    """The exporter fails where no axis has size one."""
+    return x.reshape(operator(x, *axes).shape)
+
+
+@_respells("gather")
+def _gather(operator: Any, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    """OpenVINO wants the indices as large as the table on the other axes."""
+    for axis in range(x.dim()):
+        if axis != dim % x.dim():
+            x = x.narrow(axis, 0, index.shape[axis])
+    return operator(x, dim, index)

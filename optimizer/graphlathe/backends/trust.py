@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.fx import Node
@@ -50,6 +50,8 @@ class Table:
     integer_bits: int = 64
     # Types that it has no arithmetic for at all.
     lacks: str = ""
+    # Otherwise it may multiply by a reciprocal.
+    divides_exactly: ClassVar[bool] = False
 
     def trust(self, node: Node) -> Trust:
         if not isinstance(node.target, OpOverload) or not tensors_in(node):

@@ -1,32 +1,27 @@
 """Gives a function of flat tensors the signature and the effects of the program it came from."""
 
 import math
-import re
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-from graphlathe.archive import grammar, stand_ins
+from graphlathe.archive import stand_ins
+from graphlathe.bundles import admission
+from graphlathe.bundles.admission import REMEMBERED_SHAPES, Arguments, InvalidInputs, Seen
 from graphlathe.bundles.manifest import Input, Output, Result, Signature, Value
-from graphlathe.errors import GraphlatheError, InvalidProgram
+from graphlathe.bundles.runners import FlatCall
+from graphlathe.errors import InvalidProgram
 from graphlathe.support.strides import arrange, span
 from graphlathe.support.torch_private import pytree
 
 STATE_FILE = "state.pt"
-_REMEMBERED_SHAPES = 1024
 _HALF_INFINITY = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80}
-
-FlatCall = Callable[[list[Any]], Sequence[Tensor]]
-
-
-class InvalidInputs(GraphlatheError, ValueError):
-    """A result was called with arguments that its program was not exported for."""
-
-    code = "invalid_inputs"
 
 
 def restore(call: FlatCall, folder: Path, signature: Signature) -> "Restored":
@@ -37,6 +32,15 @@ def restore(call: FlatCall, folder: Path, signature: Signature) -> "Restored":
 
     state = torch.load(folder / STATE_FILE, here, weights_only=True) if signature.state else []
     return Restored(call, signature, state)
+
+
+@dataclass
+class _Accepted:
+    # The inputs that need rearranging, and those that want gradients.
+    strided: list[int]
+    tracked: list[int]
+    # The strides of results that needed no change.
+    settled: list[tuple[int, ...]] | None = None
 
 
 class Restored:
@@ -58,98 +62,108 @@ class Restored:
         self._input_tree = _load_tree(signature.input_tree, signature.named_tuples)
         self._output_tree = _load_tree(signature.output_tree, signature.named_tuples)
         args, kwargs = self._input_tree.unflatten(range(len(signature.inputs)))
-        self._positional = signature.argument_names[: len(args)]
-        self._names = set(signature.argument_names)
-        self._nested = not all(isinstance(arg, int) for arg in (*args, *kwargs.values()))
+        nested = not all(isinstance(arg, int) for arg in (*args, *kwargs.values()))
+        self._arguments = Arguments(
+            signature.argument_names, len(args), nested, self._input_tree.flatten_up_to
+        )
         self._passed = [i for i, leaf in enumerate(signature.inputs) if leaf.kind != "constant"]
-        self._no_nan = [i for i, leaf in enumerate(signature.inputs) if leaf.refuses_nan]
-        self._no_floor = [i for i, x in enumerate(signature.inputs) if x.refuses_minus_infinity]
-        self._indices = [(i, x.indices) for i, x in enumerate(signature.inputs) if x.indices]
+        described = list(enumerate(signature.inputs))
+        self._finite = [(i, x) for i, x in described if x.refuses_nan or x.refuses_minus_infinity]
+        self._indices = [(i, x) for i, x in described if x.indices]
+        self._fresh = getattr(call, "fresh_results", False)
+        self._checks = bool(signature.checks)
+        self._single = self._output_tree.is_leaf()
+        self._as_returned = all(
+            o.source == "result" and o.index == i and not o.views
+            for i, o in enumerate(signature.outputs)
+        ) and len(signature.outputs) == len(signature.results)
         self._writes = [(i, r.writes) for i, r in enumerate(signature.results) if r.writes]
         self._strides = [r.strides and tuple(r.strides) for r in signature.results]
-        # For each accepted set of shapes and strides, the inputs that need rearranging.
-        self._accepted: dict[tuple[Any, ...], list[int]] = {}
+        # By the shapes and strides of calls that were accepted.
+        self._accepted: dict[tuple[Any, ...], _Accepted] = {}
 
     def anew(self) -> "Restored":
         """The same function, with its buffers as they were saved."""
         return Restored(self.call, self.signature, self._first_state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        simple = (
-            not self._nested
-            and not kwargs
-            and len(args) == len(self._names) == len(self._positional)
+        plain = not kwargs and len(args) == self._arguments.plain_count
+        leaves = args if plain else self._arguments.leaves(args, kwargs)
+        key = tuple(
+            [
+                (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+                if isinstance(x, Tensor)
+                else repr(x)
+                for x in leaves
+            ]
         )
-        leaves = args if simple else self._leaves(args, kwargs)
-        flat = self._admit(leaves)
-        tracked = [leaf for leaf in flat if isinstance(leaf, Tensor) and leaf.requires_grad]
-        if tracked:
-            flat = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in flat]
-        flat += self.state
+        accepted = self._accepted.get(key) or self._accept(key, leaves)
+        if self._finite or self._indices or self._writes:
+            self._check_values(leaves)
+        flat = self._flat(leaves, accepted)
         raw = self.call(flat)
-        if self.signature.checks:
+        if self._checks:
             *raw, flags = raw
-            if any(failed := flags.tolist()):
-                raise InvalidInputs(self.signature.checks[failed.index(1)])
-        results = self._settle(raw, flat)
+            admission.check_flags(self.signature, flags.tolist())
+        if self._fresh and [x.stride() for x in raw] == accepted.settled:
+            results = list(raw)
+        else:
+            results = self._settle(raw, flat)
+            if all(map(operator.is_, raw, results)):
+                accepted.settled = [x.stride() for x in raw]
         if self._writes:
             with torch.no_grad():
                 for index, place in self._writes:
                     self._value(place, leaves, results).copy_(results[index])
-        if tracked and torch.is_grad_enabled():
-            results = list(_NoBackward.apply(results, *tracked))
-        outputs = [self._output(item, leaves, results) for item in self.signature.outputs]
-        return outputs[0] if self._output_tree.is_leaf() else self._output_tree.unflatten(outputs)
+        if accepted.tracked and torch.is_grad_enabled():
+            results = list(_NoBackward.apply(results, *(leaves[i] for i in accepted.tracked)))
+        if not self._as_returned:
+            results = [self._output(item, leaves, results) for item in self.signature.outputs]
+        return results[0] if self._single else self._output_tree.unflatten(results)
 
-    def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
-        names = self.signature.argument_names
-        given = dict(zip(names, args, strict=False)) | kwargs
-        if len(args) + len(kwargs) != len(names) or given.keys() != self._names:
-            raise InvalidInputs(
-                f"expected the arguments ({', '.join(names)}), but got {len(args)} positional"
-                + (f" and {', '.join(kwargs)}" if kwargs else "")
-            )
-        if by_keyword := names[len(self._positional) : len(args)]:
-            raise InvalidInputs(f"{', '.join(by_keyword)} must be passed by keyword, as at export")
-        if not self._nested:
-            return [given[name] for name in names]
-        positional = tuple(given.pop(name) for name in self._positional)
-        try:
-            return self._input_tree.flatten_up_to((positional, given))
-        except ValueError as error:
-            raise InvalidInputs(f"the arguments are not nested as exported: {error}") from None
+    def through_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call on NumPy arrays. A write to an input reaches the array."""
 
-    def _admit(self, leaves: Sequence[Any]) -> list[Any]:
-        key = tuple(
-            (leaf.shape, leaf.stride(), leaf.dtype, leaf.device)
-            if isinstance(leaf, Tensor)
-            else repr(leaf)
-            for leaf in leaves
-        )
+        def tensor(array: np.ndarray) -> Tensor:
+            shared = array.flags.writeable and min(array.strides, default=0) >= 0
+            return torch.from_numpy(array if shared else array.copy())
+
+        args, kwargs = pytree.tree_map_only(np.ndarray, tensor, (args, kwargs))
+        return pytree.tree_map_only(Tensor, lambda x: x.numpy(force=True), self(*args, **kwargs))
+
+    def _accept(self, key: tuple[Any, ...], leaves: Sequence[Any]) -> _Accepted:
+        tensors = {index: x for index, x in enumerate(leaves) if isinstance(x, Tensor)}
+        seen = [
+            Seen(x.shape, x.stride(), str(x.dtype).removeprefix("torch."), str(x.device))
+            if index in tensors
+            else x
+            for index, x in enumerate(leaves)
+        ]
+        admission.check(self.signature, seen, self._devices)
+        if len(self._accepted) >= REMEMBERED_SHAPES:
+            self._accepted.clear()
         inputs = self.signature.inputs
-        if (strided := self._accepted.get(key)) is None:
-            _check(self.signature, leaves, self._devices)
-            if len(self._accepted) >= _REMEMBERED_SHAPES:
-                self._accepted.clear()
-            strided = self._accepted[key] = [
-                index
-                for index, leaf in enumerate(leaves)
-                if isinstance(leaf, Tensor)
-                and not leaf.permute(inputs[index].order).is_contiguous()
-            ]
-        for index in self._no_nan:
-            _check_no_nan(inputs[index], leaves[index])
-        for index in self._no_floor:
-            _check_no_nan(inputs[index], leaves[index], sign=-1)
-        for index, (least, most) in self._indices:
-            _check_indices(inputs[index], leaves[index], least, most)
+        accepted = self._accepted[key] = _Accepted(
+            [i for i, x in tensors.items() if not x.permute(inputs[i].order).is_contiguous()],
+            [i for i, x in tensors.items() if x.requires_grad],
+        )
+        return accepted
+
+    def _check_values(self, leaves: Sequence[Any]) -> None:
+        for index, described in self._finite:
+            admission.check_finite(described, _searchable(leaves[index]))
+        for index, described in self._indices:
+            admission.check_indices(described, leaves[index].numpy(force=True))
         for _, place in self._writes:
             if place.source == "input":
-                _check_unshared(place.index, inputs, leaves)
-        return [
-            arrange(leaves[index], inputs[index].order) if index in strided else leaves[index]
-            for index in self._passed
-        ]
+                _check_unshared(place.index, self.signature.inputs, leaves)
+
+    def _flat(self, leaves: Sequence[Any], accepted: _Accepted) -> list[Any]:
+        if accepted.strided or accepted.tracked:
+            leaves = [x.detach() if i in accepted.tracked else x for i, x in enumerate(leaves)]
+            for index in accepted.strided:
+                leaves[index] = arrange(leaves[index], self.signature.inputs[index].order)
+        return [leaves[index] for index in self._passed] + self.state
 
     def _settle(self, raw: Sequence[Tensor], flat: list[Any]) -> list[Tensor]:
         """Give each result the original's strides, and memory of its own."""
@@ -181,10 +195,10 @@ class Restored:
                 for arg in view.args
             ]
             kwargs = {key: self._value(arg, leaves, results) for key, arg in view.kwargs.items()}
-            operator = getattr(getattr(torch.ops.aten, name), overload)
-            if not operator.is_view:
+            take = getattr(getattr(torch.ops.aten, name), overload)
+            if not take.is_view:
                 raise InvalidProgram(f"the manifest lists {view.operator} as a view")
-            value = operator(value, *args, **kwargs)
+            value = take(value, *args, **kwargs)
             value = value if view.item is None else value[view.item]
         return value
 
@@ -236,92 +250,17 @@ def _load_tree(text: str, named_tuples: dict[str, list[str]]) -> Any:
         stand_ins.forget_parsed_specs()
 
 
-def _check(signature: Signature, leaves: Sequence[Any], devices: dict[str, str]) -> None:
-    for described, leaf in zip(signature.inputs, leaves, strict=True):
-        _check_kind(described, leaf, devices.get(str(described.device), described.device))
-    sizes = {}
-    for name, symbol in signature.symbols.items():
-        leaf, place = leaves[symbol.input], signature.inputs[symbol.input].name
-        if symbol.axis is not None:
-            leaf, place = leaf.shape[symbol.axis], f"axis {symbol.axis} of {place}"
-        sizes[name], rest = divmod(leaf - symbol.offset, symbol.scale)
-        if rest:
-            raise InvalidInputs(f"{place} must be {symbol.scale}*n + {symbol.offset}, not {leaf}")
-        for word, limit, sign in (("least", symbol.min, -1), ("most", symbol.max, 1)):
-            if limit is not None and (sizes[name] - limit) * sign > 0:
-                bound = limit * symbol.scale + symbol.offset
-                raise InvalidInputs(f"{place} must be at {word} {bound}, not {leaf}")
-
-    def size_of(size: int | str) -> Any:
-        text = re.sub(r"\b[a-z]+\d+\b", lambda name: f"({sizes.get(name[0])})", str(size))
-        return _evaluate(text, leaves) if isinstance(size, str) else size
-
-    for described, leaf in zip(signature.inputs, leaves, strict=True):
-        if described.kind == "tensor":
-            expected, actual = list(map(size_of, described.shape)), list(leaf.shape)
-            if expected != actual:
-                raise InvalidInputs(f"{described.name} must have shape {expected}, not {actual}")
-        elif described.kind == "number" and leaf != (number := size_of(described.value)):
-            raise InvalidInputs(f"{described.name} must be {number}, not {leaf}")
-    for guard in signature.guards:
-        if not _evaluate(guard, leaves):
-            named = re.sub(
-                r"L\['inputs'\]\[(\d+)\]", lambda m: signature.inputs[int(m[1])].name, guard
-            )
-            raise InvalidInputs(f"the program was exported for inputs where {named}")
-
-
-def _check_kind(described: Input, leaf: Any, device: str | None) -> None:
-    name, found = described.name, type(leaf).__name__
-    if described.kind == "constant":
-        same = not isinstance(leaf, Tensor) and leaf == described.value
-        if not same and repr(leaf) != repr(described.value):  # NaN is not equal to itself.
-            raise InvalidInputs(f"{name} was fixed to {described.value!r} at export, not {leaf!r}")
-    elif described.kind == "number":
-        if not isinstance(leaf, int):
-            raise InvalidInputs(f"{name} must be an integer, not {found}")
-    elif not isinstance(leaf, Tensor):
-        raise InvalidInputs(f"{name} must be a tensor, not {found}")
-    elif str(leaf.dtype) != f"torch.{described.dtype}":
-        raise InvalidInputs(f"{name} must be torch.{described.dtype}, not {leaf.dtype}")
-    elif str(leaf.device) != device:
-        raise InvalidInputs(f"{name} must be on {device}, not {leaf.device}")
-    elif leaf.ndim != len(described.shape):
-        raise InvalidInputs(f"{name} must have shape {described.shape}, not {list(leaf.shape)}")
-
-
-def _check_indices(described: Input, leaf: Tensor, least: int, most: int) -> None:
-    values = leaf.numpy(force=True)
-    if values.size and not least <= values.min() <= values.max() <= most:
-        raise InvalidInputs(
-            f"{described.name} is looked up in a table, so it must hold {least} to {most}, "
-            f"not {values.min()} to {values.max()}"
-        )
-
-
-def _check_no_nan(described: Input, leaf: Tensor, sign: int = 1) -> None:
-    """The infinity of the other sign passes."""
-    if leaf.numel() and not (_below_infinity(leaf) if sign > 0 else _above_floor(leaf)):
-        raise InvalidInputs(
-            f"{described.name} holds NaN or infinity, which this runtime would not pass on as the "
-            "original does. Optimize again with such inputs, or use format 'pt2'."
-        )
-
-
-def _below_infinity(leaf: Tensor) -> bool:
+def _searchable(leaf: Tensor) -> Any:
+    """In NumPy, since torch would wake its own threads, which then spin beside the runtime's."""
     if not leaf.is_cpu:
-        return bool(leaf.max() < math.inf)
-    # In NumPy, since torch would wake its own threads, which then spin beside the runtime's.
-    if (infinity := _HALF_INFINITY.get(leaf.dtype)) is None:
-        return bool(leaf.numpy(force=True).max() < math.inf)
+        return leaf
+    if (infinity := _HALF_INFINITY.get(leaf.dtype)) is None or not leaf.numel():
+        return leaf.numpy(force=True) if leaf.numel() else leaf
     # NumPy compares halves one by one. As integers, a NaN is past the infinity of its sign.
-    bits = leaf.view(torch.int16).numpy(force=True)
-    return bool(bits.max() < infinity and bits.view("uint16").max() <= infinity | 0x8000)
-
-
-def _above_floor(leaf: Tensor) -> bool:
-    in_numpy = leaf.is_cpu and leaf.dtype not in _HALF_INFINITY
-    return bool((leaf.numpy(force=True) if in_numpy else leaf).min() != -math.inf)
+    bits = leaf.detach().view(torch.int16).numpy()
+    lowest = int(bits.view("uint16").max()) - 0x8000
+    above = bits.max() >= infinity or lowest > infinity
+    return np.array([math.inf if above else 0, -math.inf if lowest == infinity else 0])
 
 
 def _check_unshared(written: int, inputs: list[Input], leaves: Sequence[Any]) -> None:
@@ -339,11 +278,3 @@ def _check_unshared(written: int, inputs: list[Input], leaves: Sequence[Any]) ->
 
 def _span(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.element_size()
-
-
-def _evaluate(text: str, leaves: Sequence[Any]) -> Any:
-    try:
-        code = grammar.guard(text)
-    except ValueError as error:
-        raise InvalidProgram(f"the manifest's {error}") from None
-    return eval(code, {**SYMPY_INTERP, "L": {"inputs": leaves}, "math": math, "inf": math.inf})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphlathe.bundles.calling import FlatCall
+from graphlathe.bundles.runners import FlatCall
 from graphlathe.support.float32 import shared_float32_math
 
 # Each graph holds its own activations, so further shapes run without one.

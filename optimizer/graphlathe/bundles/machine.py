@@ -3,13 +3,15 @@
 import platform
 import re
 from importlib.util import find_spec
-
-import torch
+from typing import TYPE_CHECKING
 
 from graphlathe.bundles.manifest import Needs
 from graphlathe.catalog.runtimes import RUNTIMES
 from graphlathe.errors import Unsupported
 from graphlathe.support.hardware import cpu_field
+
+if TYPE_CHECKING:
+    import torch
 
 # The instruction sets that a compiler may use under -march=native, as Linux names them.
 _INSTRUCTIONS = re.compile(
@@ -17,13 +19,13 @@ _INSTRUCTIONS = re.compile(
 )
 
 
-def native_needs(device: torch.device) -> Needs:
+def native_needs(device: "torch.device") -> Needs:
     """The needs of code that is compiled on this machine, for this machine."""
     on_gpu = device.type == "cuda"
     return Needs(
         device="cuda" if on_gpu else "cpu",
         torch=_torch_release(),
-        platform=_platform(),
+        platform=this_platform(),
         cpu_features=sorted(cpu_features()),
         gpu_capability=_gpu_capability(device) if on_gpu else None,
     )
@@ -38,11 +40,11 @@ def require(needs: Needs) -> None:
     ]
     if needs.torch and needs.torch != _torch_release():
         lacks.append(f"torch {needs.torch} (this is {_torch_release()})")
-    if needs.platform and needs.platform != _platform():
-        lacks.append(f"{needs.platform} (this is {_platform()})")
+    if needs.platform and needs.platform != this_platform():
+        lacks.append(f"{needs.platform} (this is {this_platform()})")
     elif missing := set(needs.cpu_features) - cpu_features():
         lacks.append(f"a CPU with {', '.join(sorted(missing))}")
-    if needs.device == "cuda" and not torch.cuda.is_available():
+    if needs.device == "cuda" and not _gpu_capability(None):
         lacks.append("a CUDA device")
     elif needs.gpu_capability and needs.gpu_capability != (here := _gpu_capability(None)):
         lacks.append(f"a GPU of compute capability {needs.gpu_capability} (this one is {here})")
@@ -58,14 +60,21 @@ def cpu_features() -> set[str]:
 
 
 def _torch_release() -> str:
+    import torch
+
     return torch.__version__.partition("+")[0]
 
 
-def _platform() -> str:
+def this_platform() -> str:
     return f"{platform.system()} {platform.machine()}"
 
 
-def _gpu_capability(device: torch.device | None) -> str:
+def _gpu_capability(device: "torch.device | None") -> str | None:
+    """None without a GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
     return "{}.{}".format(*torch.cuda.get_device_capability(device))
 
 

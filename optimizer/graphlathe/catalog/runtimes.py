@@ -31,6 +31,10 @@ class Runtime:
     gpu_package: str = ""
     # Whether its results are tied to the machine that built them.
     local: bool = False
+    # Whether it has a pool of threads apart from torch's.
+    own_threads: bool = False
+    # Whether the upload as it stands is worth building too.
+    races_the_upload: bool = True
     passes: tuple[type[rules.RuleName], ...] = ()
 
     def lacks(self, device: str = "cpu") -> str | None:
@@ -71,6 +75,7 @@ ONNXRUNTIME = _built_in(
     modules=("onnxscript", "onnxruntime"),
     extra="onnx",
     gpu_package="onnxruntime-gpu",
+    own_threads=True,
 )
 _built_in(
     "openvino",
@@ -78,7 +83,11 @@ _built_in(
     "OpenVino",
     modules=("onnxscript", "openvino"),
     extra="onnx",
+    own_threads=True,
     passes=(rules.Openvino,),
+)
+NATIVE = _built_in(
+    "native", "native", "Native", local=True, own_threads=True, races_the_upload=False
 )
 
 

@@ -26,8 +26,8 @@ Spelling = Callable[[Graph, Node], Node | dict[Node, Node] | None]
 _SPELLINGS: dict[Any, Spelling] = {}
 
 
-def canonicalize(graph: Graph) -> None:
-    for node in graph.nodes:
+def canonicalize(graph: Graph, nodes: list[Node] | None = None) -> None:
+    for node in graph.nodes if nodes is None else nodes:
         if is_erased(node) or (respell := _SPELLINGS.get(op(node))) is None:
             continue
         graph.created = []

@@ -45,7 +45,7 @@ def first_heat(job: Optimization, plain: Sequence[Entry] = ()) -> list[Entry]:
             continue
         try:
             runtime.require(job.device)
-            recipes.append(Recipe(runtime, None))
+            recipes += [Recipe(runtime, None)] * runtime.races_the_upload
             recipes.append(Recipe(runtime, optimize_graph(job.quiet(), runtime)))
         except (Unsupported, VerificationFailed) as error:
             field.append(

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from graphlathe.backends.loading import load
-from graphlathe.bundles.calling import Restored
+from graphlathe.bundles.loaded import Bundle
 from graphlathe.bundles.manifest import Manifest, write_manifest
 from graphlathe.bundles.refusals import with_refusals
 from graphlathe.checking.compare import OutOfBounds
@@ -33,9 +33,9 @@ def seal(
         manifest.signature = with_refusals(job.checker, manifest.signature, agrees)
     write_manifest(folder, manifest)
     loaded = load(folder)
-    assert isinstance(loaded, Restored)
-    verification = _check(job, optimized, loaded.anew, precision)
-    timing = job.time(loaded.anew(), changes, own_threads=fresh is not None)
+    assert isinstance(loaded, Bundle)
+    verification = _check(job, optimized, loaded.on_tensors.anew, precision)
+    timing = job.time(loaded.on_tensors.anew(), changes, own_threads=fresh is not None)
     return Delivery(
         manifest.format, folder, optimized, timing, verification, manifest.needs.lines()
     )

@@ -49,6 +49,8 @@ class Traits:
     bare_norms: bool = False
     # It keeps images channels-last through matrix products, which Winograd's rule relies on.
     products_on_images: bool = False
+    # Its kernels do Winograd's filtering themselves, and read views where they lie.
+    own_kernels: bool = False
 
     @property
     def wants_layout(self) -> bool:

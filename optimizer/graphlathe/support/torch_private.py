@@ -1,6 +1,6 @@
 """The engine's uses of torch's private API. (The archive reader keeps its own.)"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -42,6 +42,15 @@ def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
 
 def has_own_kernel(op: OpOverload, dispatch_key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    """Torch's own spelling of an operator in others."""
+    if has_own_kernel(op, "CompositeImplicitAutograd"):
+        return op.decompose
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

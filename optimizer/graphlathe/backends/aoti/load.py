@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from graphlathe.bundles import gpu
-from graphlathe.bundles.calling import FlatCall
 from graphlathe.bundles.manifest import Details
+from graphlathe.bundles.runners import FlatCall
 
 MODEL = "model.aoti.pt2"
 

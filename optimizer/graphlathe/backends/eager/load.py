@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from graphlathe.archive.reader import read
-from graphlathe.bundles.calling import FlatCall
 from graphlathe.bundles.manifest import Details
+from graphlathe.bundles.runners import FlatCall
 from graphlathe.limits import ROOMY
 
 MODEL = "model.pt2"

@@ -1,14 +1,14 @@
-"""Runs an ONNX file on as many threads as torch uses now."""
+"""Runs an ONNX file."""
 
 import threading
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from graphlathe.backends.onnx.arrays import MODEL, on_tensors
-from graphlathe.bundles.calling import FlatCall, InvalidInputs
+from graphlathe.backends.onnx.arrays import MODEL, OnnxCall
+from graphlathe.bundles.admission import InvalidInputs
 from graphlathe.bundles.manifest import Details
+from graphlathe.bundles.runners import FlatCall, threads_of
 
 _INT32 = np.iinfo(np.int32)
 
@@ -26,7 +26,7 @@ def hints(details: Details) -> dict[str, str]:
 def start(folder: Path, details: Details) -> FlatCall:
     import openvino
 
-    threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_HYPER_THREADING": True}
+    threads = {"INFERENCE_NUM_THREADS": threads_of(details), "ENABLE_HYPER_THREADING": True}
     compiled = openvino.Core().compile_model(str(folder / MODEL), "CPU", hints(details) | threads)
     static = [
         (list(port.shape), port.element_type.to_dtype()) if port.partial_shape.is_static else None
@@ -53,7 +53,7 @@ def start(folder: Path, details: Details) -> FlatCall:
             for index, result in enumerate(fresh)
         ]
 
-    return on_tensors(run)
+    return OnnxCall(run)
 
 
 def _check_fits_int32(array: np.ndarray) -> None:

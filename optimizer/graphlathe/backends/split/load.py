@@ -1,6 +1,6 @@
 """Runs a .pt2, an ONNX file or a kernel for each partition."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ from graphlathe.archive.reader import read
 from graphlathe.backends.aoti import load as aoti
 from graphlathe.backends.onnxruntime import load as onnxruntime
 from graphlathe.bundles import gpu
-from graphlathe.bundles.calling import FlatCall
 from graphlathe.bundles.manifest import Details
+from graphlathe.bundles.runners import FlatCall
 from graphlathe.bundles.wiring import Step, Wiring, form_of, size_value, weights_of
 from graphlathe.errors import InvalidProgram
 from graphlathe.limits import ROOMY
@@ -24,14 +24,15 @@ def start(folder: Path, details: Details) -> FlatCall:
         wiring = Wiring.model_validate(details)
     except ValidationError as error:
         raise InvalidProgram(f"the manifest's wiring is damaged: {error}") from None
-    call: FlatCall = _Wired(folder, wiring)
+    call: FlatCall = Wired(folder, wiring)
     if any(step.device == "cuda" for step in wiring.steps):
         call = gpu.on_current_gpu(call, wiring.tf32)
     return call
 
 
-class _Wired:
-    def __init__(self, folder: Path, wiring: Wiring) -> None:
+class Wired:
+    def __init__(self, folder: Path, wiring: Wiring, ready: Mapping[str, FlatCall] = {}) -> None:
+        """Steps whose names are in `ready` are run by those."""
         self.wiring = wiring
         self.moves = any(step.device != wiring.device for step in wiring.steps)
         folders = {step.kernel.folder for step in wiring.steps if step.kernel}
@@ -42,7 +43,12 @@ class _Wired:
         self.steps = [
             (
                 step,
-                _in_onnx(folder, step) if step.onnx else _in_torch(folder, step, wiring, kernels),
+                ready.get(step.name)
+                or (
+                    _in_onnx(folder, step)
+                    if step.onnx
+                    else _in_torch(folder, step, wiring, kernels)
+                ),
                 [name for name in step.inputs if last_reader.get(name) == step.name],
             )
             for step in wiring.steps

@@ -66,7 +66,7 @@ def winograd(graph: Graph, node: Node, context: Context) -> Trial | None:
     if layer is None or layer.transposed or layer.stride[-1] != 1 or node in _AT_POINTS:
         return None
     taps, widths = layer.kernel[-1], [shape(layer.x)[-1], shape(node)[-1]]
-    if not 1 < taps < _MOST_POINTS or layer.weight.shape[1] == 1:
+    if not 1 < taps < _MOST_POINTS or layer.weight.shape[1] == 1 or context.traits.own_kernels:
         return None
     if not is_static(widths):
         raise Decline("the width is dynamic")

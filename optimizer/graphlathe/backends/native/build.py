@@ -1,0 +1,68 @@
+"""The back end: our own kernels, compiled by LLVM for the whole model."""
+
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from graphlathe.archive.writer import write
+from graphlathe.backends.native import c_files
+from graphlathe.backends.native.code.targets import of_this_cpu
+from graphlathe.backends.native.compiling import compile_all
+from graphlathe.backends.native.contents import CODE, CONTENTS, EXAMPLE, HEADER, WEIGHTS, Contents
+from graphlathe.backends.native.dividing import divide
+from graphlathe.backends.native.load import start
+from graphlathe.backends.protocol import Backend
+from graphlathe.backends.trust import Table, Trust
+from graphlathe.bundles.machine import this_platform
+from graphlathe.bundles.manifest import Details, Needs
+from graphlathe.options import Target
+from graphlathe.rewriting.context import Traits
+from graphlathe.support.collector import collector_paused
+
+
+class _Everything(Table):
+    """An operator has a kernel that is tested against PyTorch, or else runs in PyTorch."""
+
+    divides_exactly = True
+
+    def trust(self, node: Node) -> Trust:
+        return Trust.AGREES
+
+
+class Native(Backend):
+    start = staticmethod(start)
+
+    def traits(self, target: Target) -> Traits:
+        return Traits(lowers_precision=True, bare_norms=True, own_kernels=True)
+
+    def operators(self) -> Table:
+        return _Everything({})
+
+    def convert(self, program: ExportedProgram, folder: Path, settings: Details) -> None:
+        isa = of_this_cpu()
+        with torch.no_grad(), collector_paused():
+            division = divide(program, isa)
+            compiled = compile_all(division.portions, isa)
+            (folder / CODE).write_bytes(compiled.object_code())
+            compiled.weights().tofile(folder / WEIGHTS)
+        for name, fallback in division.programs.items():
+            write(fallback, folder / name)
+        contents = Contents(
+            instructions=isa.name,
+            functions=compiled.functions,
+            fallbacks=division.fallbacks,
+            wiring=division.wiring.model_dump() if division.wiring else None,
+        )
+        (folder / CONTENTS).write_text(contents.model_dump_json(indent=1), encoding="utf-8")
+        (folder / HEADER).write_text(c_files.header(contents), encoding="utf-8")
+        if contents.functions:
+            (folder / EXAMPLE).write_text(c_files.example(contents), encoding="utf-8")
+
+    def needs(self, details: Details, device: torch.device) -> Needs:
+        return Needs(platform=this_platform(), cpu_features=list(of_this_cpu().flags))
+
+    def usage(self, details: Details) -> str:
+        build = f"cc {EXAMPLE} {CODE} -lm -lpthread"
+        return f"# {HEADER} says how to call it from C.\n# {build} && ./a.out\n"

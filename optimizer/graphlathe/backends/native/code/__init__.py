@@ -1,0 +1,1 @@
+"""A small typed builder of LLVM functions, and the way to machine code."""

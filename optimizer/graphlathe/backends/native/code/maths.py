@@ -1,0 +1,167 @@
+"""Functions on vectors of floats. Their polynomials are fitted here, to about one rounding."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from graphlathe.backends.native.code.values import F32, I16, I32, Value
+
+_LN2 = math.log(2)
+# Past this, the normal distribution's tail is below a rounding of anything beside it.
+_TAIL = 7.0
+
+
+@cache
+def _fit(
+    function: Callable[[float], tuple[float, float]], low: float, high: float, degree: int
+) -> list[float]:
+    """Coefficients with a small largest weighted error. `function` gives value and weight."""
+    points = low + (high - low) * (1 - np.cos(np.linspace(0.01, np.pi, 400))) / 2
+    values, weights = np.array([function(float(point)) for point in points]).T
+    emphasis = np.ones_like(points)
+    for _ in range(30):
+        fitted = np.polyfit(points, values, degree, w=weights * np.sqrt(emphasis))
+        emphasis *= abs(np.polyval(fitted, points) - values) * weights + 1e-30
+        emphasis /= emphasis.max()
+    return [float(coefficient) for coefficient in fitted]
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    total = x.times_plus(coefficients[0], coefficients[1])
+    for coefficient in coefficients[2:]:
+        total = total.times_plus(x, coefficient)
+    return total
+
+
+def _exp_rest(x: float) -> tuple[float, float]:
+    return math.expm1(x) / x, abs(x) / math.exp(x) + 1e-3
+
+
+def _exp2_rest(x: float) -> tuple[float, float]:
+    return math.expm1(x * _LN2) / x, abs(x) / 2**x + 1e-3
+
+
+def _scaled(x: Value, power: Value) -> Value:
+    """x times 2 to a whole `power` of at most 254 either way."""
+    code = x.code
+    if x.type.lanes == 16:
+        everywhere, as_set = code.value(-1, I16), code.value(4, I32)
+        return code.call(
+            "llvm.x86.avx512.mask.scalef.ps.512", x.type, x, power, x, everywhere, as_set
+        )
+    whole = power.to(I32)
+    half = whole >> 1
+    return x * ((half + 127) << 23).bits_as(F32) * ((whole - half + 127) << 23).bits_as(F32)
+
+
+def exp(x: Value) -> Value:
+    x = x.at_least(-110).at_most(100)
+    power = x.code.intrinsic("roundeven", x * (1 / _LN2))
+    # The first part of ln 2 is so short that its product is exact.
+    rest = power.times_plus(0.693359375 - _LN2, power.times_plus(-0.693359375, x))
+    return _scaled(_polynomial(rest, [*_fit(_exp_rest, -_LN2 / 2, _LN2 / 2, 5), 1]), power)
+
+
+def exp2_below_one(x: Value) -> Value:
+    """For x up to 0, where its own rounding is the larger error."""
+    x = x.at_least(-160)
+    power = x.code.intrinsic("roundeven", x)
+    return _scaled(_polynomial(x - power, [*_fit(_exp2_rest, -0.5, 0.5, 4), 1]), power)
+
+
+def _log_rest(square: float) -> tuple[float, float]:
+    return 2 * math.atanh(square**0.5) / square**0.5, 1
+
+
+def log(x: Value) -> Value:
+    """x = m 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1))."""
+    tiny = x < 2.0**-126
+    bits = tiny.choose(x * 2.0**24, x).bits_as(I32)
+    power = (bits - 0x3F3504F3) >> 23
+    near_one = (bits - (power << 23)).bits_as(F32)
+    ratio = (near_one - 1) / (near_one + 1)
+    rest = ratio * _polynomial(ratio * ratio, _fit(_log_rest, 0, 0.0295, 3))
+    result = tiny.choose(power - 24, power).to(F32).times_plus(_LN2, rest)
+    result = x.equals(0).choose(-math.inf, (x < math.inf).choose(result, x))
+    return (x < 0).choose(math.nan, result)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (exp(-x) + 1)
+
+
+def silu(x: Value) -> Value:
+    return x / (exp(-x) + 1)
+
+
+def _tanh_rest(square: float) -> tuple[float, float]:
+    return math.tanh(square**0.5) / square**0.5, 1
+
+
+def tanh(x: Value) -> Value:
+    far = x.code.intrinsic("copysign", 1 - 2 / (exp(abs(x) * 2) + 1), x)
+    return (abs(x) < 0.6).choose(x * _polynomial(x * x, _fit(_tanh_rest, 0, 0.36, 5)), far)
+
+
+def _tail_exponent(x: float) -> tuple[float, float]:
+    tail = math.erfc(x / 2**0.5) / 2
+    return math.log2(tail), tail * max(x, 1) + 1e-7
+
+
+def _tail(distance: Value) -> Value:
+    """How much of a normal distribution lies further out."""
+    return exp2_below_one(_polynomial(distance, _fit(_tail_exponent, 0, _TAIL, 7)))
+
+
+def gelu(x: Value) -> Value:
+    distance = abs(x).at_most(_TAIL)
+    return (-distance).times_plus(_tail(distance), x.at_least(0))
+
+
+def _erf_rest(square: float) -> tuple[float, float]:
+    return math.erf(square**0.5) / square**0.5, 1
+
+
+def erf(x: Value) -> Value:
+    far = _tail((abs(x) * 2**0.5).at_most(_TAIL)).times_plus(-2, 1)
+    near = x * _polynomial(x * x, _fit(_erf_rest, 0, 0.64, 5))
+    return (abs(x) < 0.8).choose(near, x.code.intrinsic("copysign", far, x))
+
+
+def from_the_c_library(name: str, *given: Value) -> Value:
+    """Lane by lane, for functions that models seldom spend time in."""
+    code = given[0].code
+    values = code.alike(*given)
+    if (lanes := values[0].type.lanes) == 1:
+        return code.call(name, F32, *values)
+    places = [code.on_stack(code.vector) for _ in values]
+    for place, value in zip(places, values, strict=True):
+        code.store(place, value)
+    with code.loop(0, lanes) as lane:
+        result = code.call(name, F32, *(code.load(place.offset(lane), F32) for place in places))
+        code.store(places[0].offset(lane), result)
+    return code.load(places[0], code.vector)
+
+
+def across_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while (half := x.type.lanes // 2) > 1:
+        x = combine(x.shuffled([*range(half)]), x.shuffled([*range(half, 2 * half)]))
+    return combine(x.lane(0), x.lane(1))
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """As many vectors as they have lanes. Each round swaps one bit of the row and of the lane."""
+    count, bit = len(rows), 1
+    while bit < count:
+        low = [lane - bit + count if lane & bit else lane for lane in range(count)]
+        high = [lane + count if lane & bit else lane + bit for lane in range(count)]
+        rows = [
+            rows[row ^ bit].shuffled(high, rows[row])
+            if row & bit
+            else rows[row].shuffled(low, rows[row | bit])
+            for row in range(count)
+        ]
+        bit *= 2
+    return rows

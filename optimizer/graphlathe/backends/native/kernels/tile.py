@@ -1,0 +1,336 @@
+"""The innermost product: a few rows by a few vectors, summed in registers.
+
+The paired form is Winograd's inner product, a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1.
+The last two terms belong to a row and to a column, so they are nearly free. With two of every three
+products made this way, it also uses the adders that some cores have beside their multipliers.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from operator import add, or_
+
+import torch
+
+from graphlathe.backends.native.code import maths
+from graphlathe.backends.native.code.builder import Variable
+from graphlathe.backends.native.code.targets import InstructionSet
+from graphlathe.backends.native.code.values import F32, I8, I32, Value
+from graphlathe.backends.native.kernels.writer import Writer
+from graphlathe.backends.native.tensors.indices import Index, flattened, rounded_up, smaller, tuned
+from graphlathe.backends.native.tensors.tensor import Indices
+
+# An element by its row and its indices along the depth; a vector by its number and those.
+Left = Callable[[Index, Indices], Value]
+Right = Callable[[int, Indices], Value]
+# Takes a row's number, and its vectors.
+Finish = Callable[[Index, list[Value]], None]
+_UNROLLED_PRODUCTS = 96
+# A paired row is followed by its scale, its sum of a0 a1, and whether it needs plain products.
+_SCALE, _CORRECTION, _UNEVEN = range(3)
+# The error follows a row's largest elements, so most must be within this of its root mean square.
+_SMALLEST = 2**-8
+
+
+@dataclass(frozen=True)
+class Tile:
+    height: int
+    vectors: int
+    lanes: int
+    paired: bool = False
+
+    @classmethod
+    def tallest(cls, isa: InstructionSet, vectors: int, paired: bool = False) -> "Tile":
+        spare = isa.registers - (3 * vectors + 5 if paired else vectors + 1)
+        return cls(min(spare // vectors, 8 if paired else 14), vectors, isa.lanes, paired)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def heights(self, rows: Index, exact: bool = True) -> list[int]:
+        """Enough to cover that many rows or, unless `exact`, any part of them."""
+        if isinstance(rows, int) and exact:
+            return sorted({min(self.height, rows), rows % self.height} - {0}, reverse=True)
+        return sorted({self.height, min(4, self.height // 2), 1} - {0}, reverse=True)
+
+    def panel_size(self, depth: int) -> int:
+        return (depth + 2 * self.paired) * self.width
+
+    def row_size(self, depth: int) -> int:
+        """A vector more keeps rows from all falling into one set of the cache."""
+        return (-(-depth // self.lanes) + 1) * self.lanes
+
+    def packed(self, weights: torch.Tensor) -> torch.Tensor:
+        """From [..., depth, columns] to [..., panels, `panel_size`], in the order that is read."""
+        weights = self._paired_weights(weights) if self.paired else weights.float()
+        *outer, depth, columns = weights.shape
+        panels = weights.new_zeros(*outer, -(-columns // self.width), depth * self.width)
+        whole = columns // self.width
+        body = weights[..., : whole * self.width].unflatten(-1, (whole, self.width))
+        panels[..., :whole, :].unflatten(-1, (depth, self.width)).copy_(body.transpose(-2, -3))
+        if rest := columns % self.width:
+            narrow = -(-rest // self.lanes) * self.lanes
+            last = panels[..., whole, : depth * narrow].unflatten(-1, (depth, narrow))
+            last[..., :rest] = weights[..., -rest:]
+        return panels
+
+    def _paired_weights(self, weights: torch.Tensor) -> torch.Tensor:
+        """Each column at unit size, in threes; then its sum of b0 b1, and its scale."""
+        depth = weights.shape[-2]
+        scale = torch.linalg.vector_norm(weights, dim=-2, keepdim=True, dtype=torch.float64)
+        scale = (scale / math.sqrt(depth)).float()
+        unit = (weights / scale.where(scale > 0, 1)).float()
+        whole = depth // (3 * self.lanes) * 3 * self.lanes
+        threes = unit[..., :whole, :].unflatten(-2, (-1, 3, self.lanes))
+        # As in the rows, so that the sum of a0 a1 does not grow after a ReLU.
+        threes[..., 0, 1::2, :] *= -1
+        both = (threes[..., 0, :, :] * threes[..., 1, :, :]).sum((-2, -3), dtype=torch.float64)
+        ordered = threes.transpose(-2, -3).flatten(-4, -2)
+        return torch.cat([ordered, unit[..., whole:, :], both[..., None, :].float(), scale], -2)
+
+    def prepare(self, code: Writer, row: Value, depth: int) -> None:
+        """Bring a row of `row_size` to unit size in place, for paired products."""
+        lanes, zero = self.lanes, code.value(0, code.vector)
+        threes, notes = depth // (3 * lanes), row.offset(self.row_size(depth) - lanes)
+
+        def each_three(body: Callable[[list[Index]], None]) -> None:
+            with code.each(0, threes) as three:
+                body([code.run((3 * three + at) * lanes, depth, full=True) for at in range(3)])
+            for at in range(3 * threes * lanes, depth, lanes):
+                body([code.run(at, depth)])
+
+        squares = [code.variable(zero) for _ in range(3)]
+
+        def add_squares(runs: list[Index]) -> None:
+            for run, total in zip(runs, squares, strict=False):
+                x = code.read(row, run)
+                total.value = x.times_plus(x, total.value)
+
+        each_three(add_squares)
+        mean = maths.across_lanes(reduce(add, (total.value for total in squares)), add) * (
+            1 / depth
+        )
+        in_range = (mean > 1e-30) & (mean < 1e30)
+        size = in_range.choose(code.intrinsic("sqrt", mean), 1)
+        factor = code.value(1 / size, code.vector)
+        signed = factor * code.listed([(-1) ** lane for lane in range(lanes)], F32)
+        both, balance = code.variable(zero), code.variable(0, I32 * lanes)
+
+        def rescale(runs: list[Index]) -> None:
+            factors = [signed, factor, factor] if len(runs) == 3 else [factor]
+            scaled = [code.read(row, run) * by for run, by in zip(runs, factors, strict=True)]
+            for run, x in zip(runs, scaled, strict=True):
+                code.write(row, run, x)
+            if len(runs) == 3:
+                both.value = scaled[0].times_plus(scaled[1], both.value)
+            # One up for each element that is not zero, and two down for each that is large.
+            for x in scaled:
+                count = x.differs(0).choose(balance.value + 1, balance.value)
+                balance.value = (abs(x) >= _SMALLEST).choose(count - 2, count)
+
+        each_three(rescale)
+        uneven = (maths.across_lanes(balance.value, add) > 0) | ~(in_range | mean.equals(0))
+        # A row of zeros gives exactly zero.
+        nothing = mean.equals(0) & ~uneven
+        code.store(notes.offset(_SCALE), nothing.choose(0, size))
+        code.store(notes.offset(_CORRECTION), maths.across_lanes(both.value, add))
+        code.store(notes.offset(_UNEVEN), uneven.to(I32))
+
+
+class Prefetch:
+    """Fetches the next panel of weights, spread over the tiles that use the present one."""
+
+    def __init__(self, code: Writer, start: Value, tiles: Index, expected: int) -> None:
+        self._code, self._place = code, code.variable(start)
+        self._expected = expected
+        self._share = code.index(tiles).at_least(1)
+
+    def steps(self, floats: int) -> Callable[[], None]:
+        """Gives what to call each time that so many floats of the present panel are read."""
+        code = self._code
+        count = min(4, -(-floats // (16 * max(1, self._expected))))
+        stride = (4 * floats // count + self._share - 1) // self._share
+
+        def fetch() -> None:
+            for _ in range(count):
+                code.prefetch(self._place.value)
+                self._place.value = self._place.value.offset(stride, I8)
+
+        return fetch
+
+
+def plain_sums(
+    code: Writer,
+    totals: list[list[Variable]],
+    first_row: Index,
+    depth: Sequence[Index],
+    left: Left,
+    right: Right,
+    prefetch: Prefetch | None = None,
+) -> None:
+    """Add the products along the `depth`, which may have several axes, to a tile's totals."""
+    vectors, budget = len(totals[0]), max(2, _UNROLLED_PRODUCTS // (len(totals) * len(totals[0])))
+    loops, unrolled = list(depth), list[int]()
+    while (
+        loops and isinstance(loops[-1], int) and loops[-1] * math.prod(unrolled) <= max(budget, 9)
+    ):
+        unrolled.insert(0, loops.pop())  # type: ignore[arg-type]
+
+    def one(at: Indices) -> None:
+        columns = [code.value(right(vector, at), code.vector) for vector in range(vectors)]
+        for down, row in enumerate(totals):
+            element = code.value(left(first_row + down, at), code.vector)
+            for total, column in zip(row, columns, strict=True):
+                total.value = element.times_plus(column, total.value)
+
+    def nest(at: list[Index]) -> None:
+        if len(at) == len(loops):
+            fetch()
+            for rest in product(*map(range, unrolled)):
+                one([*at, *rest])
+        elif unrolled or len(at) < len(loops) - 1:
+            with code.each(0, loops[len(at)]) as index:
+                nest([*at, index])
+        else:
+            with code.each(0, loops[-1] // group) as block:
+                fetch()
+                for more in range(group):
+                    one([*at, block * group + more])
+            if loops[-1] % group != 0:
+                with code.each(loops[-1] // group * group, loops[-1]) as index:
+                    one([*at, index])
+
+    group = math.prod(unrolled) if unrolled else 2 if budget < 8 else 4
+    fetch = prefetch.steps(group * vectors * code.lanes) if prefetch else lambda: None
+    nest([])
+
+
+def sweep(
+    code: Writer,
+    rows: tuple[Index, Index],
+    heights: Sequence[int],
+    vectors: int,
+    sums: Callable[[list[list[Variable]], Index], None],
+    finish: Finish,
+) -> None:
+    """Tile after tile down the rows. Totals pass through memory, so `finish` is written once."""
+    lanes, end = code.lanes, code.index(rows[1])
+    results, position = (
+        code.on_stack(code.vector, heights[0] * vectors),
+        code.variable(code.index(rows[0])),
+    )
+    with code.repeat_while(lambda: position.value < end):
+        first, left, taken = code.bind(position.value), end - position.value, code.variable(0)
+        for height in heights:
+            with code.when(taken.value.equals(0) & (left >= height) if len(heights) > 1 else True):
+                totals = [
+                    [code.variable(0, code.vector) for _ in range(vectors)] for _ in range(height)
+                ]
+                sums(totals, first)
+                for at, total in enumerate(total for row in totals for total in row):
+                    code.store(results.offset(at * lanes), total.value)
+                taken.value = height
+        with code.each(0, code.bind(taken.value, heights[0] + 1)) as down:
+            places = (code.address(results, (down * vectors + at) * lanes) for at in range(vectors))
+            finish(first + down, [code.load(place, code.vector) for place in places])
+        position.value = position.value + taken.value
+
+
+def from_panel(code: Writer, panel: Value, depth: Sequence[Index], vectors: int) -> Right:
+    return lambda vector, at: code.load(
+        code.address(panel, (flattened(at, depth) * vectors + vector) * code.lanes), code.vector
+    )
+
+
+def sweep_packed(
+    code: Writer,
+    tile: Tile,
+    rows: Value,
+    count: Index,
+    heights: Sequence[int],
+    depth: int,
+    panel: Value,
+    vectors: int,
+    finish: Finish,
+    prefetch: Prefetch | None,
+) -> None:
+    """`count` rows of `row_size`, prepared if the tile is paired, times a packed panel."""
+    lanes, pitch = code.lanes, tile.row_size(depth)
+    right = from_panel(code, panel, [depth], vectors)
+    threes = depth // (3 * lanes) if tile.paired else 0
+    done = 3 * lanes * threes
+
+    def element(row: Index, at: Index, kind: object = F32) -> Value:
+        return code.load(code.address(rows, row * pitch + at), kind)  # type: ignore[arg-type]
+
+    def note(row: Index, which: int) -> Value:
+        return element(row, pitch - lanes + which, I32 if which == _UNEVEN else F32)
+
+    def in_threes(totals: list[list[Variable]], first: Index, paired: bool) -> None:
+        fetch = prefetch.steps(3 * vectors * lanes) if prefetch and paired else lambda: None
+        with code.each(0, threes) as three, code.each(0, lanes) as lane:
+            fetch()
+            at = 3 * (three * lanes + lane)
+            columns = [[right(vector, [at + k]) for k in range(3)] for vector in range(vectors)]
+            for down, row in enumerate(totals):
+                a0, a1, a2 = (
+                    code.value(element(first + down, (3 * three + k) * lanes + lane), code.vector)
+                    for k in range(3)
+                )
+                for total, (b0, b1, b2) in zip(row, columns, strict=True):
+                    if paired:
+                        pair = (a0 + b1).times_plus(a1 + b0, total.value)
+                        total.value = code.in_order(a2.times_plus(b2, pair))
+                    else:
+                        total.value = a2.times_plus(
+                            b2, a1.times_plus(b1, a0.times_plus(b0, total.value))
+                        )
+
+    def sums(totals: list[list[Variable]], first: Index) -> None:
+        if threes:
+            uneven = reduce(or_, (note(first + down, _UNEVEN) for down in range(len(totals))))
+            with code.when(uneven.differs(0)):
+                in_threes(totals, first, paired=False)
+            with code.when(uneven.equals(0)):
+                for down, row in enumerate(totals):
+                    for vector, total in enumerate(row):
+                        total.value = -right(vector, [depth]) - note(first + down, _CORRECTION)
+                in_threes(totals, first, paired=True)
+        if done < depth:
+            plain_sums(
+                code,
+                totals,
+                first,
+                [depth - done],
+                lambda row, at: element(row, done + at[0]),
+                lambda vector, at: right(vector, [done + at[0]]),
+                prefetch,
+            )
+
+    def rescaled(row: Index, totals: list[Value]) -> None:
+        finish(row, [x * right(v, [depth + 1]) * note(row, _SCALE) for v, x in enumerate(totals)])
+
+    sweep(code, (0, count), heights, vectors, sums, rescaled if tile.paired else finish)
+
+
+def each_panel(
+    code: Writer,
+    tile: Tile,
+    columns: Index,
+    first: Index,
+    end: Index,
+    body: Callable[[Index, int], None],
+) -> None:
+    """Call `body` with each panel's number and vectors. The last panel may be narrower."""
+    count = rounded_up(columns, tile.width)
+    last = tuned(rounded_up(columns - (count - 1) * tile.width, tile.lanes))
+    narrow = isinstance(columns, int) and last < tile.vectors
+    if count != narrow:
+        with code.each(first, smaller(end, count - narrow), count - narrow) as panel:
+            body(panel, tile.vectors)
+    if narrow:
+        with code.when(code.holds(count - 1 - first, end - first)):
+            body(count - 1, last)

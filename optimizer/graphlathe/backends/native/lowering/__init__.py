@@ -1,0 +1,1 @@
+"""Turns a graph into steps, and decides what each one fuses."""

@@ -1,0 +1,161 @@
+"""The ways to compute a layer, in the order of a cost model. Timing tries the first few."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from graphlathe.backends.native.code.targets import InstructionSet, has_spare_adders
+from graphlathe.backends.native.kernels.product import Tiling
+from graphlathe.backends.native.kernels.tile import Tile
+from graphlathe.backends.native.kernels.winograd import Filtering
+
+_MOST_OPTIONS = 6
+# What is expected to take this much longer than the best is not worth timing.
+_HOPELESS = 1.5
+# Past this many points along an axis, the rounding error is no longer of the order of eager's.
+_MOST_POINTS = 7
+# In cycles: a vector of weights from the shared cache or from memory, and a vector of activations.
+_WEIGHT, _COPY, _PREPARE, _ROW = 5.0, 1.2, 2.0, 25
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the time of a product depends on, at the tuned sizes."""
+
+    batches: int
+    rows: int
+    depth: int
+    columns: int
+    # Whether its rows can be read where they lie at no further cost, and be computed into a block.
+    stored: bool = True
+    packable: bool = True
+    # Whether it may round otherwise than a plain sum of products.
+    regroups: bool = True
+    # For a stride-1 convolution, the taps and the results down and across, and the dilation.
+    plane: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None = None
+
+
+@cache
+def options(shape: Shape, isa: InstructionSet, threads: int) -> list[Tiling | Filtering]:
+    costed = sorted(_all(shape, isa, threads), key=lambda pair: pair[0])
+    # The best of each method first, since the model is surer within one than between them.
+    firsts = {_method(option): (cost, option) for cost, option in reversed(costed)}
+    ranked = [*sorted(firsts.values(), key=lambda pair: pair[0]), *costed]
+    hopeful = (option for cost, option in ranked if cost <= _HOPELESS * costed[0][0])
+    return list(dict.fromkeys(hopeful))[:_MOST_OPTIONS]
+
+
+def _method(option: Tiling | Filtering) -> tuple[object, ...]:
+    if isinstance(option, Filtering):
+        return option.sides, option.tile.paired
+    return option.packs, option.tile.paired, option.by_columns
+
+
+def _tiles(
+    isa: InstructionSet, rows: int, depth: int, columns: int, regroups: bool
+) -> Iterator[Tile]:
+    needed = -(-columns // isa.lanes)
+    pairs = (
+        regroups
+        and isa.lanes == 16
+        and has_spare_adders()
+        and depth >= 48
+        and needed > 1
+        and rows > 4
+    )
+    for paired in (False, True)[: 1 + pairs]:
+        for vectors in range(
+            min(needed, 2), min(needed, 3 if paired or isa.registers < 32 else 4) + 1
+        ):
+            tallest = Tile.tallest(isa, vectors, paired)
+            for height in {
+                tallest.height,
+                *(h for h in (7,) if rows % h == 0 and h < tallest.height),
+            }:
+                yield Tile(height, vectors, isa.lanes, paired)
+
+
+def _cycles(tile: Tile, rows: int, depth: int, columns: int) -> float:
+    """Of one thread's products, with their weights at hand."""
+    needed, total = -(-columns // tile.lanes), 0.0
+    paired = depth // 48 * 48 * tile.paired
+    for vectors, panels in ((tile.vectors, needed // tile.vectors), (needed % tile.vectors, 1)):
+        for height, count in ((tile.height, rows // tile.height), (rows % tile.height, 1)):
+            if vectors and height:
+                loads = (height + 1.5 * vectors) / 2
+                plain, both = (
+                    max(height * vectors / 2, loads, 4),
+                    max(height * vectors / 2.8, loads, 2.7),
+                )
+                total += (
+                    panels
+                    * count
+                    * ((depth - paired) * plain + paired * both + 2 * height * vectors + 20)
+                )
+    return total
+
+
+def _shares(rows: int, unit: int, panels: int, threads: int, by_columns: bool) -> tuple[int, float]:
+    """The rows, and the share of the columns, that the busiest thread gets."""
+    units = -(-rows // unit)
+    across = min(threads, panels) if by_columns else min(max(threads // max(units, 1), 1), panels)
+    down = max(1, min(threads // across, units))
+    return min(rows, -(-units // down) * unit), -(-panels // across) / panels
+
+
+def _all(
+    shape: Shape, isa: InstructionSet, threads: int
+) -> Iterator[tuple[float, Tiling | Filtering]]:
+    along, across = -(-shape.depth // isa.lanes), -(-shape.columns // isa.lanes)
+    for by_columns in (False, True)[: 1 + (threads > 1)]:
+        for tile in _tiles(
+            isa, shape.rows, shape.depth, shape.columns, shape.regroups and shape.packable
+        ):
+            panels = shape.batches * -(-across // tile.vectors)
+            rows, share = _shares(shape.rows, tile.height, panels, threads, by_columns)
+            for packs in [True] * shape.packable + [False] * (not tile.paired):
+                products = _cycles(tile, rows, shape.depth, shape.columns) * share
+                weights = _WEIGHT * shape.depth * across * share
+                copies = _COPY * (packs or 2 * (not shape.stored)) + _PREPARE * tile.paired
+                reading = rows * (
+                    along * (copies + by_columns * _COPY) + _ROW * tile.paired + 4 * packs
+                )
+                reading *= max(share, 1 / shape.batches)
+                cost = max(products, weights) + 0.2 * min(products, weights) + reading
+                yield shape.batches * cost, Tiling(tile, packs, by_columns)
+        if shape.plane and shape.regroups:
+            yield from _filterings(shape, *shape.plane, isa, threads, by_columns)
+
+
+def _filterings(
+    shape: Shape,
+    taps: Sequence[int],
+    results: Sequence[int],
+    dilation: Sequence[int],
+    isa: InstructionSet,
+    threads: int,
+    by_columns: bool,
+) -> Iterator[tuple[float, Filtering]]:
+    depth, images = shape.depth // math.prod(taps), shape.rows // max(math.prod(results), 1)
+    along, across = -(-depth // isa.lanes), -(-shape.columns // isa.lanes)
+    for side in range(2, _MOST_POINTS + 1):
+        sides = tuple(
+            max(1, min(side, _MOST_POINTS + 1 - k, n)) if k > 1 else 1
+            for k, n in zip(taps, results, strict=True)
+        )
+        if max(sides) != side or max(taps) > _MOST_POINTS:
+            continue
+        points = math.prod(m + k - 1 for m, k in zip(sides, taps, strict=True))
+        count = images * math.prod(
+            -(-n // (m * d)) * d for n, m, d in zip(results, sides, dilation, strict=True)
+        )
+        for tile in _tiles(isa, count, depth, shape.columns, True):
+            panels = shape.batches * -(-across // tile.vectors)
+            rows, share = _shares(count, 1, panels, threads, by_columns)
+            products = points * _cycles(tile, rows, depth, shape.columns) * share
+            weights = points * _WEIGHT * depth * across * share
+            into = along * (4 + _PREPARE * tile.paired + by_columns) + _ROW * tile.paired
+            transforms = rows * points * (into * max(share, 1 / shape.batches) + 3 * across * share)
+            cost = max(products, weights) + 0.2 * min(products, weights) + transforms
+            yield shape.batches * cost, Filtering(sides, tile, by_columns)

@@ -1,0 +1,203 @@
+"""What the lowering of one graph has made so far, and what an operator's lowering may ask of it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import sympy
+import torch
+from torch.fx import Node
+
+from graphlathe.backends.native.code.targets import InstructionSet
+from graphlathe.backends.native.code.values import BOOL, F32, I8, I16, I32, I64, U8, Type, Value
+from graphlathe.backends.native.kernels.general import general
+from graphlathe.backends.native.kernels.step import Sink, Step
+from graphlathe.backends.native.kernels.writer import Writer
+from graphlathe.backends.native.tensors import indices
+from graphlathe.backends.native.tensors.expressions import Buffer, number
+from graphlathe.backends.native.tensors.indices import Index, Size
+from graphlathe.backends.native.tensors.tensor import Indices, Place, Tensor
+from graphlathe.ir.graph import Decline, Graph
+from graphlathe.ir.nodes import constant, module_path, shape
+from graphlathe.support import torch_private as private
+
+TYPES = {
+    **{torch.float32: F32, torch.bool: BOOL, torch.uint8: U8},
+    **{torch.int64: I64, torch.int32: I32, torch.int16: I16, torch.int8: I8},
+}
+Option = TypeVar("Option")
+
+
+@dataclass
+class Pending:
+    """A kernel's result, before it is known what else can be done as it is written."""
+
+    shape: Indices
+    order: Sequence[int]
+    # Makes the step, given what to do with the results, which have the operator's own indices.
+    build: Callable[[Sink], Step]
+    # The axis that the kernel's vectors run along.
+    axis: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.axis = self.order[-1]
+
+    def then(self, change: Callable[[Writer, Indices, Value], Value]) -> "Pending":
+        def build(sink: Sink) -> Step:
+            return self.build(lambda code, at, result: sink(code, at, change(code, at, result)))
+
+        return Pending(self.shape, self.order, build)
+
+
+# By an operator's name. Each takes the state and the node, then the operator's arguments in order.
+Lowering = Callable[..., Any]
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(names: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+class State:
+    def __init__(
+        self,
+        graph: Graph,
+        isa: InstructionSet,
+        symbols: Sequence[sympy.Symbol],
+        choices: Mapping[str, int] = {},
+    ) -> None:
+        """`symbols` are the sizes that a call gives. `choices` pick among the options of a site."""
+        self.graph, self.isa, self._choices = graph, isa, choices
+        self.steps: list[Step] = []
+        # How many options each site has.
+        self.sites: dict[str, int] = {}
+        self.node: Node | None = None
+        # The site of the node at hand. Copies that its option needs count towards its time.
+        self.site: str | None = None
+        self._sizes: dict[Any, Index] = {
+            symbol: Size(graph.tuned(symbol), place).index for place, symbol in enumerate(symbols)
+        }
+        self._copies: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
+        self._constants: dict[Tensor, torch.Tensor] = {}
+        self._weights: dict[Any, Tensor] = {}
+
+    def size(self, size: Any) -> Index:
+        """A product of sizes stays one, so that reshapes cancel. Any other formula is opaque."""
+        size = private.expression(size)
+        if isinstance(size, int | sympy.Integer):
+            return int(size)
+        if size not in self._sizes:
+            factors = sympy.factor(size).as_powers_dict() if size.is_integer else {size: 1}
+            if len(factors) > 1 or set(factors.values()) != {1}:
+                powers = (
+                    self.size(base) for base, count in factors.items() for _ in range(int(count))
+                )
+                self._sizes[size] = math.prod(powers)
+            else:
+                self._sizes[size] = Size(self.graph.tuned(size), formula=self.formula(size)).index
+        return self._sizes[size]
+
+    def formula(self, size: Any) -> Index:
+        """A number that the sizes give. Unlike a size, it may be negative."""
+        size = private.expression(size)
+        if isinstance(size, int | sympy.Integer) or (size.is_Symbol and size in self._sizes):
+            return self.size(size)
+        combine = next((f for kind, f in _FORMULAS.items() if isinstance(size, kind)), None)
+        if combine is None:
+            raise Decline(f"the size {size} is not known before it runs")
+        parts = [
+            self.size(x) if x.is_nonnegative and not size.is_Add else self.formula(x)
+            for x in size.args
+        ]
+        if isinstance(size, sympy.Pow):
+            return math.prod([parts[0]] * indices.tuned(parts[1]))
+        found = parts[0]
+        for part in parts[1:]:
+            found = combine(found, part)
+        return found
+
+    def shape(self, node: Node) -> list[Index]:
+        return [self.size(size) for size in shape(node)]
+
+    def constant(self, held: torch.Tensor, order: Sequence[int] | None = None) -> Tensor:
+        order = tuple(range(held.dim()) if order is None else order)
+        # An expanded constant is stored once.
+        least = held[tuple(slice(1 if step == 0 else None) for step in held.stride())]
+        if least.numel() == 1:
+            made = Tensor(
+                held.shape, TYPES.get(held.dtype, F32), lambda at: number(least.item(), made.type)
+            )
+        elif (
+            key := (held.data_ptr(), held.shape, held.stride(), held.dtype, order)
+        ) in self._weights:
+            return self._weights[key]
+        else:
+            buffer = Buffer(
+                "constant",
+                TYPES[held.dtype],
+                least.numel(),
+                "weight",
+                data=lambda: least.permute(order),
+            )
+            made = self._weights[key] = Place.dense(buffer, least.shape, order).tensor.broadcast(
+                held.shape
+            )
+        self._constants[made] = held
+        return made
+
+    def value_of(self, tensor: Tensor | None) -> torch.Tensor | None:
+        """If it is a constant."""
+        return None if tensor is None else self._constants.get(tensor)
+
+    def known(self, node: Node) -> Tensor | None:
+        held = constant(node)
+        return None if held is None else self.constant(held)
+
+    def allocate(self, shape: Indices, kind: Type, order: Sequence[int]) -> Place:
+        name = self.node.name if self.node else "copy"
+        return Place.dense(Buffer(name, kind, math.prod(shape)), shape, order)
+
+    def compute(self, tensor: Tensor, place: Place) -> Tensor:
+        if tensor.count != 0:
+            self.add(general(tensor, place, self.isa.lanes))
+        return place.tensor
+
+    def add(self, step: Step) -> None:
+        step.module = step.module or (module_path(self.node) if self.node else "")
+        step.site = step.site or self.site
+        self.steps.append(step)
+
+    def stored(self, tensor: Tensor, fastest: int | None = None) -> Tensor:
+        """In memory, with the axis `fastest`, if one is given, stepping through it."""
+        order = tensor.order
+        if fastest is not None:
+            fastest %= len(order)
+            order = (*(axis for axis in order if axis != fastest), fastest)
+        if tensor.is_stored and (fastest is None or tensor.runs_along(fastest)):
+            return tensor
+        if (held := self.value_of(tensor)) is not None:
+            return self.constant(held, order)
+        if (tensor, order) not in self._copies:
+            place = self.allocate(tensor.shape, tensor.type, order)
+            self._copies[tensor, order] = self.compute(tensor, place)
+        return self._copies[tensor, order]
+
+    def choose(self, site: str, options: Sequence[Option]) -> Option:
+        """The first is the cost model's."""
+        self.site, self.sites[site] = site, len(options)
+        return options[min(self._choices.get(site, 0), len(options) - 1)]
+
+
+_FORMULAS: dict[Any, Callable[[Index, Index], Index]] = {
+    sympy.Add: lambda left, right: left + right,
+    sympy.Mul | sympy.Pow: lambda left, right: left * right,
+    private.FloorDiv: lambda left, right: left // right,
+    private.Mod | private.PythonMod | sympy.Mod: lambda left, right: left % right,
+    private.Max | sympy.Max: indices.larger,
+    private.Min | sympy.Min: indices.smaller,
+}

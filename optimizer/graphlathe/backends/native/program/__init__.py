@@ -1,0 +1,1 @@
+"""Turns steps into a program: stages, one arena, threads and the C interface."""

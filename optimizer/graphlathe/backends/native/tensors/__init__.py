@@ -1,0 +1,1 @@
+"""Tensors as expressions of their indices, so that a view is only an address."""
