@@ -1,5 +1,6 @@
 """Writes one LLVM function: vectors, loops, branches and memory."""
 
+import re
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -145,6 +146,27 @@ class Builder:
         return self.emit(
             value.type, f'call {value.type} asm sideeffect "", "={register},0"({value})'
         )
+
+    @contextmanager
+    def side_by_side(self) -> Iterator[None]:
+        """Interleaves the chains written within. None may read what another stores.
+
+        A core looks only a few dozen instructions ahead, which is too few to overlap long chains.
+        """
+        start = len(self._lines)
+        yield
+        lines, levels = self._lines[start:], dict[str, int]()
+        if any(line.startswith("br ") for line in lines):
+            return
+        ranks = []
+        for line in lines:
+            name, gives, rest = line.partition(" = ")
+            if gives:
+                levels[name] = 1 + max(
+                    (levels.get(x, 0) for x in re.findall(r"%v\d+", rest)), default=0
+                )
+            ranks.append(levels[name] if gives else len(lines))
+        self._lines[start:] = [lines[at] for at in sorted(range(len(lines)), key=ranks.__getitem__)]
 
     @contextmanager
     def loop(self, start: Any, end: Any, step: Any = 1) -> Iterator[Value]:

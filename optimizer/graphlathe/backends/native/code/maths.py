@@ -6,11 +6,13 @@ from functools import cache
 
 import numpy as np
 
-from graphlathe.backends.native.code.values import F32, I16, I32, Value
+from graphlathe.backends.native.code.values import F32, I32, Value
 
 _LN2 = math.log(2)
 # Past this, the normal distribution's tail is below a rounding of anything beside it.
 _TAIL = 7.0
+# Adding this rounds to a whole number, and leaves that in the low bits as a float's exponent.
+_SHIFT = 1.5 * 2**23 + 127
 
 
 @cache
@@ -43,32 +45,38 @@ def _exp2_rest(x: float) -> tuple[float, float]:
     return math.expm1(x * _LN2) / x, abs(x) / 2**x + 1e-3
 
 
-def _scaled(x: Value, power: Value) -> Value:
-    """x times 2 to a whole `power` of at most 254 either way."""
-    code = x.code
-    if x.type.lanes == 16:
-        everywhere, as_set = code.value(-1, I16), code.value(4, I32)
-        return code.call(
-            "llvm.x86.avx512.mask.scalef.ps.512", x.type, x, power, x, everywhere, as_set
-        )
-    whole = power.to(I32)
-    half = whole >> 1
-    return x * ((half + 127) << 23).bits_as(F32) * ((whole - half + 127) << 23).bits_as(F32)
+def _rounded(x: Value) -> tuple[Value, Value]:
+    """The nearest whole number n, and 2^n. That is 0 for -127, and infinite for 128."""
+    shifted = x + _SHIFT
+    return shifted - _SHIFT, (shifted.bits_as(I32) << 23).bits_as(F32)
 
 
 def exp(x: Value) -> Value:
     x = x.at_least(-110).at_most(100)
-    power = x.code.intrinsic("roundeven", x * (1 / _LN2))
+    # In two halves, so that results past the normal range come out right.
+    half, scale = _rounded(x * (0.5 / _LN2))
+    power, other_scale = _rounded(x.times_plus(1 / _LN2, -half))
+    power = power + half
     # The first part of ln 2 is so short that its product is exact.
     rest = power.times_plus(0.693359375 - _LN2, power.times_plus(-0.693359375, x))
-    return _scaled(_polynomial(rest, [*_fit(_exp_rest, -_LN2 / 2, _LN2 / 2, 5), 1]), power)
+    return _polynomial(rest, [*_fit(_exp_rest, -_LN2 / 2, _LN2 / 2, 5), 1]) * scale * other_scale
+
+
+def _exp2(x: Value) -> tuple[Value, Value]:
+    """As two factors, for x from -127 to 128."""
+    power, scale = _rounded(x)
+    return _polynomial(x - power, [*_fit(_exp2_rest, -0.5, 0.5, 4), 1]), scale
 
 
 def exp2_below_one(x: Value) -> Value:
     """For x up to 0, where its own rounding is the larger error."""
-    x = x.at_least(-160)
-    power = x.code.intrinsic("roundeven", x)
-    return _scaled(_polynomial(x - power, [*_fit(_exp2_rest, -0.5, 0.5, 4), 1]), power)
+    near_one, scale = _exp2(x.at_least(-127))
+    return near_one * scale
+
+
+def one_plus_exp2(x: Value) -> Value:
+    near_one, scale = _exp2(x.at_least(-127).at_most(128))
+    return near_one.times_plus(scale, 1)
 
 
 def _log_rest(square: float) -> tuple[float, float]:
@@ -89,11 +97,11 @@ def log(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1 / (exp(-x) + 1)
+    return 1 / one_plus_exp2(x * (-1 / _LN2))
 
 
 def silu(x: Value) -> Value:
-    return x / (exp(-x) + 1)
+    return x / one_plus_exp2(x * (-1 / _LN2))
 
 
 def _tanh_rest(square: float) -> tuple[float, float]:
@@ -101,7 +109,7 @@ def _tanh_rest(square: float) -> tuple[float, float]:
 
 
 def tanh(x: Value) -> Value:
-    far = x.code.intrinsic("copysign", 1 - 2 / (exp(abs(x) * 2) + 1), x)
+    far = x.code.intrinsic("copysign", 1 - 2 / one_plus_exp2(abs(x) * (2 / _LN2)), x)
     return (abs(x) < 0.6).choose(x * _polynomial(x * x, _fit(_tanh_rest, 0, 0.36, 5)), far)
 
 
@@ -112,7 +120,8 @@ def _tail_exponent(x: float) -> tuple[float, float]:
 
 def _tail(distance: Value) -> Value:
     """How much of a normal distribution lies further out."""
-    return exp2_below_one(_polynomial(distance, _fit(_tail_exponent, 0, _TAIL, 7)))
+    near_one, scale = _exp2(_polynomial(distance, _fit(_tail_exponent, 0, _TAIL, 7)))
+    return near_one * scale
 
 
 def gelu(x: Value) -> Value:
@@ -165,3 +174,7 @@ def transposed(rows: list[Value]) -> list[Value]:
         ]
         bit *= 2
     return rows
+
+
+# Functions that are a long chain of instructions.
+SLOW: set[Callable[..., Value]] = {exp, log, sigmoid, silu, tanh, gelu, erf}

@@ -5,9 +5,10 @@ they lie, and a head may have any size.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import add
 
 from graphlathe.backends.native.code import maths
 from graphlathe.backends.native.code.targets import InstructionSet
@@ -119,8 +120,15 @@ def _block(
         rows: Index, along: Index, left: tiles.Left, table: Value, finish: tiles.Finish
     ) -> None:
         right = tiles.from_panel(code, table, [along], vectors)
+        # Tiles of like height, since one of a few rows would wait for its own sums.
+        even = (
+            replace(tile, height=-(-rows // -(-rows // tile.height)))
+            if isinstance(rows, int)
+            else tile
+        )
+        heights = even.heights(rows)
         sums = partial(tiles.plain_sums, code, depth=[along], left=left, right=right)
-        tiles.sweep(code, (0, rows), tile.heights(rows), vectors, sums, finish)
+        tiles.sweep(code, (0, rows), heights, vectors, sums, finish)
 
     multiply(
         seen,
@@ -132,13 +140,25 @@ def _block(
     # A query whose keys are all hidden gets zeros.
     shifts = [(top.value > -math.inf).choose(top.value, 0) for top in tops]
     sums = [code.variable(0, code.vector) for _ in range(vectors)]
-    with code.each(0, seen) as key:
-        for at, (shift, total) in enumerate(zip(shifts, sums, strict=True)):
-            weight = maths.exp2_below_one(
-                (code.load(slot(scores, key, at), code.vector) - shift) * math.log2(math.e)
-            )
-            code.store(slot(scores, key, at), weight)
-            total.value = total.value + weight
+
+    def weigh(keys: Sequence[Index]) -> None:
+        with code.side_by_side():
+            for at, (shift, total) in enumerate(zip(shifts, sums, strict=True)):
+                places = [slot(scores, key, at) for key in keys]
+                weights = [
+                    maths.exp2_below_one((code.load(x, code.vector) - shift) * math.log2(math.e))
+                    for x in places
+                ]
+                for place, weight in zip(places, weights, strict=True):
+                    code.store(place, weight)
+                total.value = total.value + reduce(add, weights)
+
+    together = -(-tiles.CHAINS // vectors)
+    with code.each(0, seen // together) as group:
+        weigh([group * together + more for more in range(together)])
+    if seen % together != 0:
+        with code.each(seen // together * together, seen) as key:
+            weigh([key])
     factors = [total.value.equals(0).choose(0, 1 / total.value) for total in sums]
 
     def keep_results(feature: Index, totals: list[Value]) -> None:

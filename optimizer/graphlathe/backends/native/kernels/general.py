@@ -130,6 +130,10 @@ def general(tensor: Tensor, place: Place, lanes: int) -> Step:
     return Step(name, rows, columns, write, work=vectors * cost_of(tensor.sample, length, lanes))
 
 
+def is_slow(element: Expression) -> bool:
+    return any(each.kind == "apply" and each.parts[0] in maths.SLOW for each in element.walk())
+
+
 def cost_of(element: Expression, length: Index = 1, lanes: int = 1) -> Index:
     """Roughly, in instructions. A row of this `length` shares a reduction that is as long."""
     cost: Index = 4
@@ -139,7 +143,7 @@ def cost_of(element: Expression, length: Index = 1, lanes: int = 1) -> Index:
             extent = counter.extent
             terms *= tuned(extent) + 1 if isinstance(extent, Sum) and extent.counters else extent
         cost += 2 if terms in (1, length) else 3 * terms
-    return cost
+    return cost + 12 * is_slow(element)
 
 
 def transpose(

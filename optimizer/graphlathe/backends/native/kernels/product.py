@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +11,7 @@ import torch
 from graphlathe.backends.native.code.values import F32, Value
 from graphlathe.backends.native.kernels import tile as tiles
 from graphlathe.backends.native.kernels.step import Part, Sink, Step
-from graphlathe.backends.native.kernels.tile import Prefetch, Tile
+from graphlathe.backends.native.kernels.tile import Ending, Prefetch, Tile
 from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.tensors.expressions import Buffer, Expression
 from graphlathe.backends.native.tensors.indices import (
@@ -29,6 +30,8 @@ from graphlathe.backends.native.tensors.tensor import Indices
 _BLOCK, _SMALL_BLOCK, _DEEPEST = 2**16, 2**13, 1200
 # Weights of this size stay in that cache, so the rows may come in blocks that fit the first level.
 _RESIDENT = 2**16
+# Up to this depth, finishing a tile is a good part of its time.
+_SHALLOW = 64
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,9 @@ class _Kernel:
         self.block = (
             max(1, min(floats // max(self.length, 1), 512) // self.tile.height) * self.tile.height
         )
+        self.ending = Ending.IN_A_LOOP
+        if self.chunks == 1 and (sink.slow or self.length <= _SHALLOW):
+            self.ending = Ending.SIDE_BY_SIDE if sink.slow else Ending.IN_REGISTERS
         if spec.weights:
             count = spec.batches * self.chunks * self.panels * self.tile.panel_size(self.length)
             self.weights = Buffer("weights", F32, count, "weight", data=self._packed)
@@ -183,7 +189,11 @@ class _Kernel:
         def finish(row: Index, totals: Sequence[Value]) -> None:
             if self.chunks > 1:
                 totals = self._carry(code, part.scratch, chunk, row, panel, totals)
-            with code.when(self.chunks == 1 or code.index(chunk).equals(self.chunks - 1)):
+            with (
+                code.when(code.index(chunk).equals(self.chunks - 1))
+                if self.chunks > 1
+                else nullcontext()
+            ):
                 for run, total in zip(runs, totals, strict=True):
                     self.sink(code, [batch, first + row, run], total)
 
@@ -202,7 +212,7 @@ class _Kernel:
                 counts = rounded_up(count, tile.height), -(-expected // tile.height)
                 prefetch = Prefetch(code, weights.offset(size), *counts)
             if self.tiling.packs:
-                given = count, heights, self.length, weights, vectors, finish, prefetch
+                given = count, heights, self.length, weights, vectors, finish, prefetch, self.ending
                 return tiles.sweep_packed(code, tile, part.scratch, *given)
 
         def left(row: Index, at: Indices) -> Value:
@@ -211,7 +221,7 @@ class _Kernel:
         def sums(totals: list[list[tiles.Variable]], top: Index) -> None:
             tiles.plain_sums(code, totals, top, self.depth, left, right, prefetch)
 
-        return tiles.sweep(code, (0, count), heights, vectors, sums, finish)
+        return tiles.sweep(code, (0, count), heights, vectors, sums, finish, self.ending)
 
     def _carry(
         self,

@@ -12,8 +12,21 @@ from graphlathe.backends.native.tensors.expressions import Buffer
 from graphlathe.backends.native.tensors.indices import Index
 from graphlathe.backends.native.tensors.tensor import Indices
 
-# Takes a finished vector of results, with its indices. The last of them is a run.
-Sink = Callable[[Writer, Indices, Value], None]
+
+@dataclass(frozen=True)
+class Sink:
+    """Takes a finished vector of results, with its indices. The last of them is a run."""
+
+    take: Callable[[Writer, Indices, Value], None]
+    # Whether it computes so long a chain that several should run side by side.
+    slow: bool = False
+
+    def __call__(self, code: Writer, at: Indices, result: Value) -> None:
+        self.take(code, at, result)
+
+    def at(self, own: Callable[..., Indices]) -> "Sink":
+        """For a kernel whose indices `own` turns into this one's."""
+        return Sink(lambda code, at, result: self.take(code, own(*at), result), self.slow)
 
 
 class Part(NamedTuple):

@@ -7,7 +7,9 @@ products made this way, it also uses the adders that some cores have beside thei
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import reduce
 from itertools import product
 from operator import add, or_
@@ -28,10 +30,18 @@ Right = Callable[[int, Indices], Value]
 # Takes a row's number, and its vectors.
 Finish = Callable[[Index, list[Value]], None]
 _UNROLLED_PRODUCTS = 96
+# So many long chains keep a core busy.
+CHAINS = 6
 # A paired row is followed by its scale, its sum of a0 a1, and whether it needs plain products.
 _SCALE, _CORRECTION, _UNEVEN = range(3)
 # The error follows a row's largest elements, so most must be within this of its root mean square.
 _SMALLEST = 2**-8
+
+
+class Ending(Enum):
+    """How a tile's rows are finished. A loop spares code, and goes through memory."""
+
+    IN_REGISTERS, IN_A_LOOP, SIDE_BY_SIDE = auto(), auto(), auto()
 
 
 @dataclass(frozen=True)
@@ -215,13 +225,19 @@ def sweep(
     vectors: int,
     sums: Callable[[list[list[Variable]], Index], None],
     finish: Finish,
+    ending: Ending = Ending.IN_REGISTERS,
 ) -> None:
-    """Tile after tile down the rows. Totals pass through memory, so `finish` is written once."""
+    """Tile after tile down the rows."""
     lanes, end = code.lanes, code.index(rows[1])
     results, position = (
         code.on_stack(code.vector, heights[0] * vectors),
         code.variable(code.index(rows[0])),
     )
+
+    def finish_stored(row: Index) -> None:
+        places = (code.address(results, (row * vectors + at) * lanes) for at in range(vectors))
+        finish(first + row, [code.load(place, code.vector) for place in places])
+
     with code.repeat_while(lambda: position.value < end):
         first, left, taken = code.bind(position.value), end - position.value, code.variable(0)
         for height in heights:
@@ -230,12 +246,29 @@ def sweep(
                     [code.variable(0, code.vector) for _ in range(vectors)] for _ in range(height)
                 ]
                 sums(totals, first)
-                for at, total in enumerate(total for row in totals for total in row):
-                    code.store(results.offset(at * lanes), total.value)
+                for down, row in enumerate(totals):
+                    if ending is Ending.IN_REGISTERS:
+                        finish(first + down, [total.value for total in row])
+                    else:
+                        for at, total in enumerate(row):
+                            code.store(results.offset((down * vectors + at) * lanes), total.value)
                 taken.value = height
-        with code.each(0, code.bind(taken.value, heights[0] + 1)) as down:
-            places = (code.address(results, (down * vectors + at) * lanes) for at in range(vectors))
-            finish(first + down, [code.load(place, code.vector) for place in places])
+        if ending is not Ending.IN_REGISTERS:
+            count = code.bind(taken.value, heights[0] + 1)
+            together = (
+                min(-(-CHAINS // vectors), heights[0]) if ending is Ending.SIDE_BY_SIDE else 1
+            )
+            with (
+                code.each(0, count, step=together) as top,
+                code.side_by_side() if together > 1 else nullcontext(),
+            ):
+                # A row that is finished twice comes out the same.
+                for more in range(together):
+                    finish_stored(
+                        code.bind(code.index(top + more).at_most(code.index(count - 1)), heights[0])
+                        if more
+                        else top
+                    )
         position.value = position.value + taken.value
 
 
@@ -256,6 +289,7 @@ def sweep_packed(
     vectors: int,
     finish: Finish,
     prefetch: Prefetch | None,
+    ending: Ending = Ending.IN_REGISTERS,
 ) -> None:
     """`count` rows of `row_size`, prepared if the tile is paired, times a packed panel."""
     lanes, pitch = code.lanes, tile.row_size(depth)
@@ -313,7 +347,7 @@ def sweep_packed(
     def rescaled(row: Index, totals: list[Value]) -> None:
         finish(row, [x * right(v, [depth + 1]) * note(row, _SCALE) for v, x in enumerate(totals)])
 
-    sweep(code, (0, count), heights, vectors, sums, rescaled if tile.paired else finish)
+    sweep(code, (0, count), heights, vectors, sums, rescaled if tile.paired else finish, ending)
 
 
 def each_panel(
@@ -327,7 +361,7 @@ def each_panel(
     """Call `body` with each panel's number and vectors. The last panel may be narrower."""
     count = rounded_up(columns, tile.width)
     last = tuned(rounded_up(columns - (count - 1) * tile.width, tile.lanes))
-    narrow = isinstance(columns, int) and last < tile.vectors
+    narrow = isinstance(columns, int) and columns % tile.width != 0
     if count != narrow:
         with code.each(first, smaller(end, count - narrow), count - narrow) as panel:
             body(panel, tile.vectors)

@@ -1,13 +1,16 @@
 """Depthwise convolutions and pooling: a window slides over each channel alone."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
 
 from graphlathe.backends.native.code.values import F32, Value
 from graphlathe.backends.native.kernels.step import Part, Sink, Step
+from graphlathe.backends.native.kernels.tile import CHAINS, Tile, each_panel
 from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.tensors.expressions import SUM, Buffer, Fold
 from graphlathe.backends.native.tensors.indices import (
@@ -72,8 +75,9 @@ def window(spec: Window, lanes: int, registers: int, sink: Sink) -> Step:
         count: int,
         uses: Sequence[tuple[int, int, int]],
         block: Index,
+        vectors: int,
     ) -> None:
-        run = code.run(block * lanes, channels, channels % lanes == 0)
+        run = code.run(block * lanes, channels)
         totals = [code.variable(spec.fold.start(F32), code.vector) for _ in range(count)]
         top, step = line[1] * spec.stride[0] - spec.padding[0], spec.dilation[0]
         inside = (
@@ -98,8 +102,12 @@ def window(spec: Window, lanes: int, registers: int, sink: Sink) -> Step:
                     if spec.weights
                     else spec.fold.combine(total.value, pixel)
                 )
-        for result, total in enumerate(totals):
-            sink(code, [*line, start + result, run], total.value)
+        sums = [total.value for total in totals]
+        together = -(-count // -(-count // CHAINS))
+        for first in range(0, count, together):
+            with code.side_by_side() if sink.slow else nullcontext():
+                for result in range(first, min(first + together, count)):
+                    sink(code, [*line, start + result, run], sums[result])
 
     def write(code: Writer, part: Part) -> None:
         shapes = ((min(wide, results - start), reached(start)) for start in range(0, results, wide))
@@ -108,11 +116,11 @@ def window(spec: Window, lanes: int, registers: int, sink: Sink) -> Step:
             # Tiles at the edges skip the padding, and those between them share their code.
             for (count, uses), alike in groupby(shapes):
                 repeats = len(list(alike))
-                with (
-                    code.each(0, repeats) as number,
-                    code.each(part.first_column, part.end_column, blocks) as block,
-                ):
-                    tile(code, line, (done + number) * wide, count, uses, block)
+                with code.each(0, repeats) as number:
+                    body = partial(tile, code, line, (done + number) * wide, count, uses)
+                    each_panel(
+                        code, Tile(1, 1, lanes), channels, part.first_column, part.end_column, body
+                    )
                 done += repeats
 
     rows = batch * spec.results[0]

@@ -213,9 +213,20 @@ class Writer(Builder):
         place, run = self._access(base, offset, value.type * 1)
         if run is None and value.type.lanes > 1:
             value = value.lane(0)
-        self.store(
-            place, self.value(value, value.type * (self.lanes if run else 1)), self.mask(run)
-        )
+        value, lanes = (
+            self.value(value, value.type * (self.lanes if run else 1)),
+            self._bound.get(run),
+        )  # type: ignore[arg-type]
+        count = lanes.count if isinstance(lanes, Lanes) and place.type.lanes == 1 else None
+        if not isinstance(count, int) or count == self.lanes or self.isa.cheap_masks:
+            return self.store(place, value, self.mask(run))
+        done = 0
+        while done < count:
+            size = 1 << (count - done).bit_length() - 1
+            part = value.shuffled([*range(done, done + size)]) if size > 1 else value.lane(done)
+            self.store(place.offset(done, value.type * 1), part)
+            done += size
+        return None
 
     def evaluate(self, expression: Expression) -> Value:
         """A vector if it depends on a run, and otherwise a scalar."""

@@ -17,6 +17,8 @@ _HOPELESS = 1.5
 _MOST_POINTS = 7
 # In cycles: a vector of weights from the shared cache or from memory, and a vector of activations.
 _WEIGHT, _COPY, _PREPARE, _ROW = 5.0, 1.2, 2.0, 25
+# A piece of a row that does not fill its last vector.
+_RUN = 6
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Shape:
     packable: bool = True
     # Whether it may round otherwise than a plain sum of products.
     regroups: bool = True
+    # How many elements of a row lie side by side, if not all.
+    run: int | None = None
     # For a stride-1 convolution, the taps and the results down and across, and the dilation.
     plane: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None = None
 
@@ -121,6 +125,8 @@ def _all(
                 reading = rows * (
                     along * (copies + by_columns * _COPY) + _ROW * tile.paired + 4 * packs
                 )
+                if packs and shape.run and shape.run % isa.lanes:
+                    reading += rows * shape.depth // shape.run * _RUN
                 reading *= max(share, 1 / shape.batches)
                 cost = max(products, weights) + 0.2 * min(products, weights) + reading
                 yield shape.batches * cost, Tiling(tile, packs, by_columns)

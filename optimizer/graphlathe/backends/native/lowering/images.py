@@ -63,9 +63,7 @@ def sliding(
     spec = Window(image, taps, stride, padding, dilation, in_plane(shape[2:], 1), **more)
 
     def build(sink: Sink) -> Any:
-        def by_channel(code: Any, at: Indices, result: Value) -> None:
-            sink(code, [at[0], at[3], *at[5 - len(shape) : 3]], result)
-
+        by_channel = sink.at(lambda *at: [at[0], at[3], *at[5 - len(shape) : 3]])
         return window(spec, state.isa.lanes, state.isa.registers, by_channel)
 
     return Pending(shape, channels_last(len(shape)), build)
@@ -180,7 +178,7 @@ def _adaptive_pool(state: State, node: Node, x: Tensor, sizes: Any) -> Any:
                 *(start + each.index for start, each in zip(starts, counters, strict=True)),
             ]
         ]
-        count = math.prod(each.extent for each in counters)  # type: ignore[misc,type-var]
+        count = math.prod(each.extent for each in counters)  # type: ignore[misc]
         return float_function(operator.truediv, reduction(SUM, pixel, counters), count)
 
     return state.stored(Tensor(shape, F32, element), first - 1)
@@ -204,7 +202,9 @@ def _resize(state: State, node: Node, x: Tensor, *settings: Any) -> Tensor:
             x = x.moved(axis, new, lambda at, by=int(factors[axis - 2]): at // by)  # type: ignore[misc]
         else:
             x = _blended(state, x, axis, new, _weights(node, x.shape, shape, axis), nearest)
-            x = x if nearest or axis == 2 else state.stored(x)
+            # What is to lie in rows is turned while it is still small.
+            turned = state.wanted_fastest(node) == len(shape) - 1
+            x = x if nearest or axis == 2 else state.stored(x, -1 if turned else None)
     return x
 
 

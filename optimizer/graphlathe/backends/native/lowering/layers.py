@@ -43,7 +43,7 @@ def _pending(
     """`make` takes the kernel's sink, and `own` turns the kernel's indices into the operator's."""
 
     def build(sink: Sink) -> Step:
-        step: Step = make(lambda code, at, result: sink(code, own(*at), result))
+        step: Step = make(sink.at(own))
         step.site = site
         return step
 
@@ -233,6 +233,7 @@ def _grouped(
         outputs,
         stored=x.is_stored and inside,
         packable=2 * run >= state.isa.lanes,
+        run=run,
         plane=plane if filters else None,
     )
     site, option = _choose(state, node, known, stride)
@@ -359,11 +360,14 @@ def _attention(state: State, node: Node, *given: Any) -> Pending:
     )
 
     def build(sink: Sink) -> Step:
-        def own(code: Any, at: Indices, result: Value) -> None:
-            head = unflattened(at[0] * shared + at[1] if folded else at[0], batch)
-            sink(code, [*head, 0 if folded else at[1], at[2]], result)
+        def own(head: Index, query: Index, feature: Index) -> Indices:
+            return [
+                *unflattened(head * shared + query if folded else head, batch),
+                0 if folded else query,
+                feature,
+            ]
 
-        return attention(spec, state.isa, own)
+        return attention(spec, state.isa, sink.at(own))
 
     # Heads are nearly always merged next.
     order = (0, 2, 1, 3) if len(shape) == 4 else range(len(shape))

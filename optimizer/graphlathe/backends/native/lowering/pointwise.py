@@ -109,8 +109,8 @@ def _softplus(x: Value, beta: Any = 1, threshold: Any = 20) -> Value:
 def _gelu(x: Value, approximate: str) -> Value:
     if approximate == "none":
         return maths.gelu(x)
-    slope = -2 * math.sqrt(2 / math.pi)
-    return x / (maths.exp(x * (x * x).times_plus(slope * 0.044715, slope)) + 1)
+    slope = -2 * math.sqrt(2 / math.pi) / math.log(2)
+    return x / maths.one_plus_exp2(x * (x * x).times_plus(slope * 0.044715, slope))
 
 
 def _sqrt(x: Value) -> Value:
@@ -188,6 +188,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "logical_not": operator.invert,
     **{name: partial(maths.from_the_c_library, f"{name}f") for name in _IN_THE_C_LIBRARY.split()},
 }
+maths.SLOW.update(FUNCTIONS[name] for name in ("gelu", "elu", "softplus", "mish", "log_sigmoid"))
 # These give a mask, and take their operands in the type that they have in common.
 _TESTS: dict[str, Callable[..., Any]] = {
     "eq": Value.equals,

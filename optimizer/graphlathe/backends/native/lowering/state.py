@@ -45,7 +45,9 @@ class Pending:
 
     def then(self, change: Callable[[Writer, Indices, Value], Value]) -> "Pending":
         def build(sink: Sink) -> Step:
-            return self.build(lambda code, at, result: sink(code, at, change(code, at, result)))
+            return self.build(
+                Sink(lambda code, at, x: sink(code, at, change(code, at, x)), sink.slow)
+            )
 
         return Pending(self.shape, self.order, build)
 
@@ -186,6 +188,10 @@ class State:
             place = self.allocate(tensor.shape, tensor.type, order)
             self._copies[tensor, order] = self.compute(tensor, place)
         return self._copies[tensor, order]
+
+    def wanted_fastest(self, node: Node) -> int | None:
+        """The axis that steps through memory, if the node is an output."""
+        return None
 
     def choose(self, site: str, options: Sequence[Option]) -> Option:
         """The first is the cost model's."""

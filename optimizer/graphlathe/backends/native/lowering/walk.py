@@ -13,7 +13,8 @@ from torch.fx.node import map_arg
 
 from graphlathe.backends.native.code.targets import InstructionSet
 from graphlathe.backends.native.code.values import F32, Value
-from graphlathe.backends.native.kernels.step import Step
+from graphlathe.backends.native.kernels.general import is_slow
+from graphlathe.backends.native.kernels.step import Sink, Step
 from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.lowering import images, layers, pointwise, reductions, views
 from graphlathe.backends.native.lowering.epilogues import can_follow, epilogues, followed
@@ -140,6 +141,10 @@ class _Walk(State):
             operand(node), Place.dense(place.buffer, self.shape(operand(node)), order), order
         )
 
+    def wanted_fastest(self, node: Node) -> int | None:
+        place = self._wanted.get(node)
+        return place.tensor.order[-1] if place and place.shape else None
+
     def visit(self, node: Node) -> None:
         if node.op == "output":
             for result, place in zip(operand(node), self._outputs, strict=True):
@@ -231,7 +236,7 @@ class _Walk(State):
             at, code.pending = followed(self, followers, at), computed
             code.write(place.buffer, place.offset(at), code.evaluate(result[at]))
 
-        step = pending.build(sink)
+        step = pending.build(Sink(sink, is_slow(result.sample)))
         step.module = module_path(head)
         self.add(step)
         return place.tensor

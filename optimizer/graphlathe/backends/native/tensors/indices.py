@@ -6,11 +6,13 @@ of those cancel here, so that the address of a view is as plain as that of its s
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from itertools import count
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 _SERIALS = count()
+_REMEMBERED = 2**12
 _DERIVED: "WeakValueDictionary[Any, Derived]" = WeakValueDictionary()
 
 
@@ -71,12 +73,16 @@ class Sum:
         return isinstance(other, Sum) and self._key == other._key
 
     def __add__(self, other: "Index") -> "Index":
+        if isinstance(other, int):
+            return _plain({**self.terms, (): self.terms.get((), 0) + other}) if other else self
         terms = dict(self.terms)
         for product, factor in terms_of(other).items():
             terms[product] = terms.get(product, 0) + factor
         return _sum(terms)
 
     def __mul__(self, other: "Index") -> "Index":
+        if isinstance(other, int):
+            return self if other == 1 else _plain({p: f * other for p, f in self.terms.items()})
         terms: dict[Product, int] = {}
         for mine, factor in self.terms.items():
             for theirs, other_factor in terms_of(other).items():
@@ -137,6 +143,7 @@ def _sum(terms: dict[Product, int]) -> Index:
     return _plain(terms)
 
 
+@lru_cache(_REMEMBERED)
 def bounds(index: Index) -> tuple[Index | None, Index | None]:
     ends: list[Any] = [0, 0]
     for product, factor in terms_of(index).items():
@@ -155,6 +162,7 @@ def is_nonnegative(index: Index | None) -> bool:
     return low is not None and all(factor >= 0 for factor in terms_of(low).values())
 
 
+@lru_cache(_REMEMBERED)
 def is_below(index: Index, limit: Index) -> bool:
     return is_nonnegative(limit - 1 - index)
 
@@ -185,6 +193,7 @@ def _split(index: Index, divisor: Index) -> tuple[Index, Index]:
     return _plain(whole), _plain(rest)
 
 
+@lru_cache(_REMEMBERED)
 def _divided(index: Index, divisor: Index) -> tuple[Index, Index]:
     """Rounding down, for a positive divisor."""
     whole, rest = _split(index, divisor)
