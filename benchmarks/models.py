@@ -36,9 +36,14 @@ UNSEEN: dict[str, Builder] = {
 }
 
 
+def _small() -> zoo.Example:
+    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU()
+    return torch.nn.Sequential(*layers), (torch.randn(1, 3, 32, 32),)
+
+
 def exported(name: str, batch: int = 1) -> Path:
     def program() -> torch.export.ExportedProgram:
-        model, inputs = (zoo.MODELS | UNSEEN)[name]()
+        model, inputs = (zoo.MODELS | UNSEEN | {"small": _small})[name]()
         zoo.make_realistic(model, inputs)
         return torch.export.export(model, tuple(_batched(x, batch) for x in inputs))
 

@@ -15,13 +15,20 @@ MOST_GRAPHS = 8
 _WARM_UP_CALLS = 3
 
 
-def on_current_gpu(call: FlatCall, tf32: bool) -> FlatCall:
+def on_current_gpu(call: FlatCall, tf32: bool, graphed: bool = False) -> FlatCall:
     """Every call then runs on the GPU that is current now, with TF32 on or off."""
     gpu = torch.cuda.current_device()
 
-    def pinned(inputs: list[Any]) -> Sequence[Tensor]:
-        with torch.cuda.device(gpu), shared_float32_math(tf32):
+    def with_precision(inputs: list[Any]) -> Sequence[Tensor]:
+        with shared_float32_math(tf32):
             return call(inputs)
+
+    # A graph keeps the kernels that it was captured with, so a replay needs no setting.
+    run = Graphed(with_precision) if graphed else with_precision
+
+    def pinned(inputs: list[Any]) -> Sequence[Tensor]:
+        with torch.cuda.device(gpu):
+            return run(inputs)
 
     return pinned
 

@@ -16,6 +16,7 @@ from graphlathe.ir.families import Family
 from graphlathe.ir.graph import Graph
 from graphlathe.ir.nodes import family
 from graphlathe.support.float32 import float32_math
+from contextlib import contextmanager, nullcontext
 
 
 class Aoti(Backend):
@@ -40,7 +41,13 @@ class Aoti(Backend):
             "fallback_random": True,
             "emulate_precision_casts": precision not in ("bf16", "fp16"),
         }
-        with torch.no_grad(), float32_math(*[precision == "tf32"] * 2):
+        on_gpu = any(leaf.is_cuda for leaf in program.example_inputs[0])
+        splits = on_gpu and configs["max_autotune"] and precision == "original"
+        with (
+            torch.no_grad(),
+            float32_math(*[precision == "tf32"] * 2),
+            _three_pass_products() if splits else nullcontext(),
+        ):
             torch._inductor.aoti_compile_and_package(
                 program, package_path=str(folder / MODEL), inductor_configs=configs
             )
@@ -72,3 +79,19 @@ class Aoti(Backend):
             f"model = torch._inductor.aoti_load_package({MODEL!r})\n"
             "results = model(*inputs)  # inputs: tensors, each dense in its `order`\n"
         )
+
+
+@contextmanager
+def _three_pass_products() -> Iterator[None]:
+    """Triton then multiplies float32 on tensor cores, as three TF32 products of split operands.
+
+    That is about as accurate as plain float32. Autotuning picks it only where it is faster.
+    """
+    from torch._inductor.utils import fresh_cache
+    from triton import knobs
+
+    # Inductor's caches do not know the setting, and would hand these kernels to other programs.
+    with knobs.language.scope(), fresh_cache():
+        if torch.cuda.get_device_capability() >= (8, 0):
+            knobs.language.fp32_default = "tf32x3"
+        yield

@@ -35,6 +35,4 @@ def start(folder: Path, details: Details) -> FlatCall:
 
     if not on_gpu:
         return call
-    return gpu.on_current_gpu(
-        gpu.Graphed(call) if graphed else call, details.get("precision") == "tf32"
-    )
+    return gpu.on_current_gpu(call, details.get("precision") == "tf32", graphed)

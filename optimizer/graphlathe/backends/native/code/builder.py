@@ -140,12 +140,15 @@ class Builder:
         """Memory that was never written may hold anything, but the same each time it is used."""
         return self.emit(value.type, f"freeze {value}")
 
-    def in_order(self, value: Value) -> Value:
-        """The value, computed after the last one that passed here and before the next."""
+    def in_order(self, value: Value, *kept: Value) -> Value:
+        """The value, computed after the last one that passed here and before the next.
+
+        It cannot take the register of one that is `kept`, which would cost a move back to its own.
+        """
         register = "v" if self.isa.machine == "x86_64" else "w"
-        return self.emit(
-            value.type, f'call {value.type} asm sideeffect "", "={register},0"({value})'
-        )
+        places = ",".join([f"={register}", "0", *[register] * len(kept)])
+        given = ", ".join(map(str, (value, *kept)))
+        return self.emit(value.type, f'call {value.type} asm sideeffect "", "{places}"({given})')
 
     @contextmanager
     def side_by_side(self) -> Iterator[None]:

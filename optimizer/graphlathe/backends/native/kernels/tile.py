@@ -316,8 +316,9 @@ def sweep_packed(
                 )
                 for total, (b0, b1, b2) in zip(row, columns, strict=True):
                     if paired:
-                        pair = (a0 + b1).times_plus(a1 + b0, total.value)
-                        total.value = code.in_order(a2.times_plus(b2, pair))
+                        one, other = a0 + b1, a1 + b0
+                        pair = one.times_plus(other, total.value)
+                        total.value = code.in_order(a2.times_plus(b2, pair), one, other, a2, b2)
                     else:
                         total.value = a2.times_plus(
                             b2, a1.times_plus(b1, a0.times_plus(b0, total.value))

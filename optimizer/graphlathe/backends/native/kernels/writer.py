@@ -213,10 +213,8 @@ class Writer(Builder):
         place, run = self._access(base, offset, value.type * 1)
         if run is None and value.type.lanes > 1:
             value = value.lane(0)
-        value, lanes = (
-            self.value(value, value.type * (self.lanes if run else 1)),
-            self._bound.get(run),
-        )  # type: ignore[arg-type]
+        value = self.value(value, value.type * (self.lanes if run else 1))
+        lanes = run and self._bound.get(run)
         count = lanes.count if isinstance(lanes, Lanes) and place.type.lanes == 1 else None
         if not isinstance(count, int) or count == self.lanes or self.isa.cheap_masks:
             return self.store(place, value, self.mask(run))

@@ -22,6 +22,7 @@ _PAUSE = 25
 _FUTEX, _WAIT, _WAKE = {"x86_64": 202, "aarch64": 98}, 128, 129
 _HUGE_PAGE, _USE_HUGE_PAGES = 2**21, 14
 _CLOSED = 1 << 32
+_CORE_SET_BYTES = 128
 
 
 class Field(IntEnum):
@@ -30,7 +31,8 @@ class Field(IntEnum):
     WEIGHTS, THREADS, MEMORY, CAPACITY, TIMES, TENSORS, SIZES, WALK, SCRATCH, SCRATCH_SIZE = range(
         10
     )
-    STARTED, STOPPING = 10, 11
+    # The last is the core that the caller was last seen on, plus one.
+    STARTED, STOPPING, PROCESS, CORE = range(10, 14)
     # Counts calls, and idle threads sleep on it.
     CALLS = 1 * _WORDS_IN_A_LINE
     SLEEPING = CALLS + 1
@@ -71,6 +73,9 @@ class Function(Writer):
 
     def taken(self, thread: Value) -> Value:
         return thread * _WORDS_IN_A_LINE + int(Field.TAKEN)
+
+    def handle(self, thread: Value) -> Value:
+        return self.load(self.word(self.taken(thread) + 1), I64)
 
     def libc(self, name: str, *given: Value | int, result: Type = I32) -> Value:
         return self.call(
@@ -194,6 +199,21 @@ def _reserve(code: Function) -> Value:
     return code.get(Field.CAPACITY) > 0
 
 
+def _keep_workers_off_this_core(code: Function) -> None:
+    """Linux may wake a thread on its waker's core, and leave the two there for seconds."""
+    core = code.libc("sched_getcpu").to(I64)
+    moved = (core + 1).differs(code.get(Field.CORE)) & (core >= 0) & (core < 8 * _CORE_SET_BYTES)
+    # A fork has the handles, but not the threads.
+    with code.when(moved), code.when(code.libc("getpid").to(I64).equals(code.get(Field.PROCESS))):
+        code.set(Field.CORE, core + 1)
+        cores = code.on_stack(I8, _CORE_SET_BYTES)
+        failed = code.libc("sched_getaffinity", code.value(0, I32), _CORE_SET_BYTES, cores)
+        with code.when(failed.equals(0)), code.loop(1, code.get(Field.THREADS)) as thread:
+            word = cores.offset(core // 64, I64)
+            code.store(word, code.load(word, I64) & ~(code.value(1, I64) << core % 64))
+            code.libc("pthread_setaffinity_np", code.handle(thread), _CORE_SET_BYTES, cores)
+
+
 def _launch(code: Function) -> None:
     """Takes the function that goes through the stages, and whether any has several tasks."""
     walk, parallel = code.parameter(POINTER), code.parameter(I64).differs(0)
@@ -202,6 +222,7 @@ def _launch(code: Function) -> None:
     with code.loop(0, code.get(Field.THREADS)) as thread:
         code.store(code.word(code.taken(thread)), code.value(0, I64))
     with code.when(parallel):
+        _keep_workers_off_this_core(code)
         code.change("sub", Field.INSIDE, _CLOSED)
         code.wake_all()
     code.through(walk, code.model, code.value(0, I64))
@@ -217,6 +238,7 @@ def model_create(code: Function) -> Value:
         code.libc("memset", code.model, code.value(0, I32), 8 * _WORDS, result=POINTER)
         code.set(Field.WEIGHTS, weights)
         code.set(Field.INSIDE, _CLOSED)
+        code.set(Field.PROCESS, code.libc("getpid").to(I64))
         count = code.variable(1)
         with code.loop(1, wanted):
             handle = code.word(code.taken(count.value) + 1)
@@ -239,7 +261,7 @@ def model_destroy(code: Function) -> None:
     with code.loop(1, code.get(Field.THREADS)) as thread:
         code.libc(
             "pthread_join",
-            code.load(code.word(code.taken(thread) + 1), I64),
+            code.handle(thread),
             code.value(0, POINTER),
         )
     code.call("free", None, code.get(Field.MEMORY, POINTER))
