@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._guards import active_fake_mode
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.models import exported
@@ -29,7 +30,6 @@ from graphlathe.passes.pipeline import finish_region, pipeline
 from graphlathe.report import PassReport, Verification
 from graphlathe.rewriting.context import Context
 from graphlathe.support.torch_private import is_fake, pytree
-from torch._guards import active_fake_mode
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 # These may mix devices.

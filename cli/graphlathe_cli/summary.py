@@ -31,7 +31,7 @@ def print_report(report: Report, name: str) -> None:
     print_table(tables.passes(report))
     print_table(tables.transposes(report), _MOST_ROWS // 2)
     print_table(tables.candidates(report))
-    for table in split_tables(report.split):
+    for table in split_tables(report):
         print_table(table, None if report.options.dry_run else _MOST_ROWS)
     print_table(tables.interface(report))
     print_table(_figures(report))

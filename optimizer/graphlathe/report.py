@@ -215,6 +215,23 @@ class SplitReport(BaseModel):
     groups: list[FusionGroup] = []
 
 
+class KernelTime(BaseModel):
+    name: str
+    module: str
+    ms: float
+    floor_ms: float = Field(description="For its plain products, or its weights, at the peaks.")
+
+
+class Breakdown(BaseModel):
+    """Where a call of a `native` result spends its time."""
+
+    kernels: list[KernelTime] = Field(description="In the order in which they run.")
+    share: float = Field(description="Of a call's time that is in the kernels.")
+    fallbacks: list[Fallback]
+    peak_flops: float = Field(description="Measured, for each second.")
+    peak_bytes: float = Field(description="Measured for each second, on as many as the weights.")
+
+
 class Environment(BaseModel):
     hardware: str = Field(description="The CPU or GPU model that was timed.")
     threads: int
@@ -242,5 +259,6 @@ class Report(BaseModel):
     modules: list[ModuleTime] = []
     candidates: list[Candidate] = []
     split: SplitReport | None = None
+    breakdown: Breakdown | None = None
     graphs: Graphs = Graphs()
     seconds: float = 0

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterable
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.export import ExportedProgram
@@ -15,6 +15,7 @@ from graphlathe.bundles.runners import FlatCall
 from graphlathe.catalog.runtimes import Runtime
 from graphlathe.ir.graph import Graph
 from graphlathe.options import Target
+from graphlathe.report import Breakdown
 from graphlathe.rewriting.context import Traits
 
 
@@ -41,6 +42,10 @@ class Backend(Protocol):
         """Load what every conversion needs."""
         return
 
+    def first_settings(self, tuning_seconds: float) -> Details:
+        """For `convert`, on our graph. With `autotune`, it has the machine to itself."""
+        return {}
+
     def convert(self, program: ExportedProgram, folder: Path, settings: Details) -> None:
         """Write the files for a program of flat tensors. `settings` hold its `precision`."""
 
@@ -55,6 +60,10 @@ class Backend(Protocol):
     def variants(self, graph: Graph, device: str, alone: bool) -> Iterable[Variant]:
         """Further builds worth a try. It is `alone` if no other format is in the race."""
         return ()
+
+    def breakdown(self, folder: Path, inputs: list[Any]) -> Breakdown | None:
+        """Where the time of a call on these flat inputs goes, if it can tell."""
+        return None
 
     def needs(self, details: Details, device: torch.device) -> Needs:
         return Needs(device="cuda" if device.type == "cuda" else "cpu")

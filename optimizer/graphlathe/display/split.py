@@ -1,10 +1,10 @@
-"""The split section of a report as tables."""
+"""What runs where, in a split or a native result, as tables."""
 
 from collections.abc import Iterable
 
 from graphlathe.display import units
 from graphlathe.display.tables import Kind, Row, Table
-from graphlathe.report import Share, SplitReport
+from graphlathe.report import Breakdown, Fallback, Report, Share, SplitReport
 
 
 def _table(title: str, columns: dict[str, Kind], rows: Iterable[list[str]]) -> Table:
@@ -58,8 +58,36 @@ def _missing_operators(split: SplitReport) -> Table:
     return _table("Operators that would gain most", {"Operator": "code", **figures}, rows)
 
 
-def split_tables(split: SplitReport | None) -> list[Table]:
-    if split is None:
+def _fallbacks(nodes: list[Fallback]) -> Table:
+    return _table(
+        "Falls back to PyTorch",
+        {"Operator": "code", "Module": "code", "Reason": "text", "FLOPs": "number"},
+        (
+            [node.operator, units.module(node.module), node.reason, units.flops(node.flops)]
+            for node in sorted(nodes, key=lambda node: -node.flops)
+        ),
+    )
+
+
+def _kernels(found: Breakdown) -> Table:
+    rows = [
+        Row([units.module(x.module), x.name, *map(units.milliseconds, (x.ms, x.floor_ms))], x.ms)
+        for x in sorted(found.kernels, key=lambda x: x.floor_ms - x.ms)
+    ]
+    caption = (
+        f"They take {found.share:.0%} of a call. Those furthest from their floor come first. A "
+        f"floor is the time of the plain products at {found.peak_flops / 1e9:.0f} GFLOP/s, or of "
+        f"reading the weights at {found.peak_bytes / 1e9:.0f} GB/s. Kernels that multiply less "
+        "can beat it."
+    )
+    columns: dict[str, Kind] = {"Module": "code", "Kernel": "text", "Time": "number"}
+    return Table("Kernels", columns | {"Floor": "number"}, rows, caption)
+
+
+def split_tables(report: Report) -> list[Table]:
+    if report.breakdown:
+        return [_kernels(report.breakdown), _fallbacks(report.breakdown.fallbacks)]
+    if (split := report.split) is None:
         return []
     return [
         _partitions(split),
@@ -83,14 +111,7 @@ def split_tables(split: SplitReport | None) -> list[Table]:
                 for group in split.groups
             ),
         ),
-        _table(
-            "Falls back to PyTorch",
-            {"Operator": "code", "Module": "code", "Reason": "text", "FLOPs": "number"},
-            (
-                [node.operator, units.module(node.module), node.reason, units.flops(node.flops)]
-                for node in sorted(split.fallbacks, key=lambda node: -node.flops)
-            ),
-        ),
+        _fallbacks(split.fallbacks),
         _missing_operators(split),
         _table(
             "Boundaries",

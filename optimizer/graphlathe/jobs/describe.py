@@ -43,7 +43,7 @@ from graphlathe.report import (
     Traffic,
 )
 from graphlathe.support.torch_private import executed_copies
-from graphlathe.timing.tuning import hardware
+from graphlathe.timing.remembered import hardware
 
 # The least and the most calls behind each module's time.
 _MODULE_CALLS, _MODULE_SECONDS = (3, 9), 0.3
@@ -57,6 +57,10 @@ def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> 
     # An upload that is returned unchanged may write in place, which stepping must not.
     stepped = optimized.program if optimized.passes else job.functional
     copies_after, times_after = _trace(job, stepped, optimized.interface)
+    if found := delivery.breakdown:
+        times_after = defaultdict(float, {x.module: times_after[x.module] for x in found.fallbacks})
+        for kernel in found.kernels:
+            times_after[kernel.module] += kernel.ms
     if job.options.strip_source:
         for transpose in after.transposes:
             transpose.source = None
@@ -87,6 +91,7 @@ def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> 
         ],
         candidates=delivery.candidates,
         split=delivery.split,
+        breakdown=delivery.breakdown,
         graphs=Graphs(
             before=_listing(original, replace(before, channels_last=set()), {}),
             after=_listing(optimized.graph, after, delivery.groups),

@@ -110,6 +110,11 @@ def build(job: Optimization, recipes: Sequence[Recipe], plain: Sequence[Entry] =
     return entries
 
 
+def inputs_of(folder: Path) -> Path:
+    """The workload as the flat inputs of what is built in `folder`."""
+    return folder.with_name(f"{folder.name}.inputs")
+
+
 def describe(candidate: Candidate) -> str:
     settings = f" ({candidate.settings})" if candidate.settings else ""
     return f"{candidate.runtime} on the {candidate.graph} graph{settings}"
@@ -147,7 +152,7 @@ def _conversion(
     order = workshop.Conversion(
         backend=recipe.runtime.backend,
         program=program,
-        inputs=folder.with_name(f"{folder.name}.inputs"),
+        inputs=inputs_of(folder),
         folder=folder,
         settings={**recipe.settings, "precision": runs[0]["precision"]},
         runs=runs,

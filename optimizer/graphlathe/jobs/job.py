@@ -20,6 +20,7 @@ from graphlathe.ir.graph import Graph
 from graphlathe.limits import Limits
 from graphlathe.options import Options, Target
 from graphlathe.report import (
+    Breakdown,
     Candidate,
     InterfaceChange,
     PassReport,
@@ -139,5 +140,6 @@ class Delivery:
     notes: list[str] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
     split: SplitReport | None = None
+    breakdown: Breakdown | None = None
     # Node name in `optimized.program` -> its partition or fusion group.
     groups: dict[str, str] = field(default_factory=dict)

@@ -10,6 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 
+import torch
+
+from graphlathe.backends.protocol import backend_of
 from graphlathe.catalog.runtimes import TORCH
 from graphlathe.errors import Unsupported, VerificationFailed
 from graphlathe.jobs import entries
@@ -46,7 +49,9 @@ def first_heat(job: Optimization, plain: Sequence[Entry] = ()) -> list[Entry]:
         try:
             runtime.require(job.device)
             recipes += [Recipe(runtime, None)] * runtime.races_the_upload
-            recipes.append(Recipe(runtime, optimize_graph(job.quiet(), runtime)))
+            optimized = optimize_graph(job.quiet(), runtime)
+            settings = backend_of(runtime).first_settings(job.tuner.seconds_left)
+            recipes.append(Recipe(runtime, optimized, settings=settings))
         except (Unsupported, VerificationFailed) as error:
             field.append(
                 Entry(Candidate(runtime=runtime.name, graph="optimized", failure=str(error)))
@@ -144,6 +149,8 @@ def _bundle(job: Optimization, winner: Entry) -> Delivery:
         winner.fresh,
         winner.recipe.exact_at_infinity,
     )
+    inputs = torch.load(entries.inputs_of(winner.folder), weights_only=True)
+    delivery.breakdown = backend_of(winner.recipe.runtime).breakdown(winner.folder, inputs)
     delivery.notes.append(f"The fastest candidate was {describe(winner.candidate)}.")
     if (asked := job.options.precision) not in ("original", winner.manifest.details["precision"]):
         delivery.notes.append(f"No {asked} candidate was both faster and within the budget.")

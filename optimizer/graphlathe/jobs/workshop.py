@@ -148,7 +148,8 @@ def _convert(step: _Step) -> Outcome:
     order.folder.mkdir(parents=True, exist_ok=True)
     if order.program:
         program = read(order.program, limits=ROOMY, custom_ops=step.custom_ops).program
-        backend_of(order.backend).convert(program, order.folder, order.settings)
+        settings = {**order.settings, "custom_ops": step.custom_ops}
+        backend_of(order.backend).convert(program, order.folder, settings)
     return Outcome(seconds=time.perf_counter() - began)
 
 

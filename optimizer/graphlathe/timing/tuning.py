@@ -1,13 +1,10 @@
 """Chooses between versions of a region by timing them, and remembers the choice."""
 
-import hashlib
 import logging
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,23 +12,17 @@ from torch import fx
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from graphlathe import __version__
-from graphlathe.errors import InvalidOptions, Unsupported
+from graphlathe.errors import Unsupported
 from graphlathe.ir.graph import Graph
 from graphlathe.ir.marks import CONSTANT, ORDER
 from graphlathe.ir.nodes import constant, dtype, is_tensor, rank, shape, value
-from graphlathe.support.files import replacing
-from graphlathe.support.hardware import cpu_name
 from graphlathe.support.strides import inverse
 from graphlathe.timing.measure import interleave
+from graphlathe.timing.remembered import Remembered
 from graphlathe.timing.standings import clear_winner
 
 log = logging.getLogger("graphlathe")
 _LEAST_CROWD, _MOST_CROWD = 8 * 2**20, 64 * 2**20
-
-
-def hardware(device: str) -> str:
-    return torch.cuda.get_device_name() if device == "cuda" else cpu_name()
 
 
 class Bench:
@@ -64,11 +55,8 @@ class Tuner:
         self._benches: dict[type[Bench], Bench] = {}
         self.seconds_left = seconds
         self.skipped = 0
-        home = os.environ.get("GRAPHLATHE_CACHE_DIR") or Path.home() / ".cache" / "graphlathe"
-        self._folder = Path(home) / "tuning"
-        self._machine = (hardware(device), torch.get_num_threads(), torch.__version__, __version__)
-        self._chosen: dict[str, str] = {}
-        self._open: set[str] = set()
+        self._remembered = Remembered(device)
+        self._open: set[tuple[str, ...]] = set()
         self.disturbed = 0
 
     def choose(
@@ -78,15 +66,10 @@ class Tuner:
 
         None if timing cannot tell, or once the budget is spent.
         """
-        digest = hashlib.sha256(
-            repr((self._machine, bench.__name__, key, *versions)).encode()
-        ).hexdigest()
-        path = self._folder / digest
-        if digest not in self._chosen and os.access(path, os.R_OK):
-            self._chosen[digest] = path.read_text(errors="replace")
-        if self._chosen.get(digest) in versions:
-            return self._chosen[digest]
-        if digest in self._open:
+        question = bench.__name__, key, *versions
+        if (known := self._remembered.get(question)) in versions:
+            return known
+        if question in self._open:
             return None
         if self.seconds_left <= 0:
             self.skipped += 1
@@ -96,15 +79,9 @@ class Tuner:
         winner = self._race(key, versions, ready)
         self.seconds_left -= time.perf_counter() - start
         if winner is None:
-            self._open.add(digest)
-            return None
-        self._chosen[digest] = winner
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as draft:
-                draft.write_text(winner)
-        except (OSError, InvalidOptions) as error:
-            log.debug("the tuning cache cannot be written: %s", error)
+            self._open.add(question)
+        else:
+            self._remembered.put(question, winner)
         return winner
 
     def _race(
@@ -161,11 +138,11 @@ def runnable(graph: Graph) -> tuple[fx.GraphModule, list[Any]]:
     for node in graph.fx.find_nodes(op="get_attr"):
         node.target = node.name
         weights[node.name] = CONSTANT[node]
-    inputs = [_made_up(graph, node) for node in graph.inputs]
+    inputs = [made_up(graph, node) for node in graph.inputs]
     return fx.GraphModule(weights, graph.fx), inputs
 
 
-def _made_up(graph: Graph, node: Node) -> Any:
+def made_up(graph: Graph, node: Node) -> Any:
     if not is_tensor(node):
         return graph.tuned(value(node))
     order = ORDER.get(node) or range(rank(node))

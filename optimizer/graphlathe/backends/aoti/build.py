@@ -1,6 +1,7 @@
 """Compiles with AOTInductor. Every use of Inductor's private API by a bundle is in this folder."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -16,7 +17,6 @@ from graphlathe.ir.families import Family
 from graphlathe.ir.graph import Graph
 from graphlathe.ir.nodes import family
 from graphlathe.support.float32 import float32_math
-from contextlib import contextmanager, nullcontext
 
 
 class Aoti(Backend):

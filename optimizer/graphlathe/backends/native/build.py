@@ -1,6 +1,7 @@
 """The back end: our own kernels, compiled by LLVM for the whole model."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -8,16 +9,19 @@ from torch.fx import Node
 
 from graphlathe.archive.writer import write
 from graphlathe.backends.native import c_files
+from graphlathe.backends.native.breakdown import breakdown
 from graphlathe.backends.native.code.targets import of_this_cpu
 from graphlathe.backends.native.compiling import compile_all
 from graphlathe.backends.native.contents import CODE, CONTENTS, EXAMPLE, HEADER, WEIGHTS, Contents
 from graphlathe.backends.native.dividing import divide
 from graphlathe.backends.native.load import start
+from graphlathe.backends.native.tuning import tuned_choices
 from graphlathe.backends.protocol import Backend
 from graphlathe.backends.trust import Table, Trust
 from graphlathe.bundles.machine import this_platform
 from graphlathe.bundles.manifest import Details, Needs
 from graphlathe.options import Target
+from graphlathe.report import Breakdown
 from graphlathe.rewriting.context import Traits
 from graphlathe.support.collector import collector_paused
 
@@ -43,8 +47,10 @@ class Native(Backend):
     def convert(self, program: ExportedProgram, folder: Path, settings: Details) -> None:
         isa = of_this_cpu()
         with torch.no_grad(), collector_paused():
-            division = divide(program, isa)
-            compiled = compile_all(division.portions, isa)
+            division = divide(program, isa, settings.get("custom_ops", []))
+            seconds = settings.get("autotune", 0)
+            choices = tuned_choices(division.portions, isa, seconds) if seconds else {}
+            compiled = compile_all(division.portions, isa, choices)
             (folder / CODE).write_bytes(compiled.object_code())
             compiled.weights().tofile(folder / WEIGHTS)
         for name, fallback in division.programs.items():
@@ -59,6 +65,12 @@ class Native(Backend):
         (folder / HEADER).write_text(c_files.header(contents), encoding="utf-8")
         if contents.functions:
             (folder / EXAMPLE).write_text(c_files.example(contents), encoding="utf-8")
+
+    def first_settings(self, tuning_seconds: float) -> Details:
+        return {"autotune": tuning_seconds} if tuning_seconds > 0 else {}
+
+    def breakdown(self, folder: Path, inputs: list[Any]) -> Breakdown:
+        return breakdown(folder, inputs, of_this_cpu())
 
     def needs(self, details: Details, device: torch.device) -> Needs:
         return Needs(platform=this_platform(), cpu_features=list(of_this_cpu().flags))

@@ -13,6 +13,7 @@ from graphlathe.backends.native.contents import Function, Kernel, Port, exported
 from graphlathe.backends.native.dividing import Portion
 from graphlathe.backends.native.load import weights_memory
 from graphlathe.backends.native.lowering.walk import lower, order_of
+from graphlathe.backends.native.program.chains import chained
 from graphlathe.backends.native.program.linking import Linked, Module
 from graphlathe.backends.native.tensors.indices import tuned
 from graphlathe.bundles.traced import tensor_fields
@@ -23,8 +24,8 @@ from graphlathe.ir.nodes import is_tensor, operand, value
 class Compiled:
     module: Module
     functions: list[Function]
-    # How many options each site has.
-    sites: dict[str, int]
+    # The names of each site's options.
+    sites: dict[str, list[str]]
 
     def object_code(self) -> bytes:
         module = self.module
@@ -39,15 +40,18 @@ class Compiled:
 
 
 def compile_all(
-    portions: Sequence[Portion], isa: InstructionSet, choices: Mapping[str, int] = {}
+    portions: Sequence[Portion],
+    isa: InstructionSet,
+    choices: Mapping[str, int] = {},
+    depth_first: bool = True,
 ) -> Compiled:
     compiled = Compiled(Module(isa), [], {})
     for portion in portions:
         routine = lower(portion.graph, isa, portion.symbols, choices)
         compiled.sites |= routine.sites
-        compiled.functions.append(
-            _describe(portion, compiled.module.add(portion.name, routine.steps))
-        )
+        steps = routine.steps
+        steps = chained(steps, isa, torch.get_num_threads()) if depth_first else steps
+        compiled.functions.append(_describe(portion, compiled.module.add(portion.name, steps)))
     return compiled
 
 

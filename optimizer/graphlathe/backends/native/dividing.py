@@ -1,5 +1,6 @@
 """Divides a flat program into what has kernels, and what is left to PyTorch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -49,7 +50,9 @@ class Division:
     wiring: Wiring | None = None
 
 
-def divide(program: ExportedProgram, isa: InstructionSet) -> Division:
+def divide(
+    program: ExportedProgram, isa: InstructionSet, custom_ops: Sequence[str] = ()
+) -> Division:
     graph = pieces.open_flat(program, {})
     whole, samples = Portion(WHOLE, graph), program.example_inputs[0]
     graph.sizes = {
@@ -69,10 +72,12 @@ def divide(program: ExportedProgram, isa: InstructionSet) -> Division:
     simplify_for(graph, refused)
     flow = Flow(graph)
     lacking = {node: reason for node in flow.operators if (reason := refused(node))}
-    return _with_fallbacks(program, flow, lacking) if lacking else Division([whole])
+    return _with_fallbacks(program, flow, lacking, custom_ops) if lacking else Division([whole])
 
 
-def _with_fallbacks(program: ExportedProgram, flow: Flow, lacking: dict[Node, str]) -> Division:
+def _with_fallbacks(
+    program: ExportedProgram, flow: Flow, lacking: dict[Node, str], custom_ops: Sequence[str]
+) -> Division:
     graph, plan, division, steps = flow.graph, split(flow, lacking), Division([]), []
     for number, piece in enumerate(plan.pieces):
         part = pieces.extract(flow, piece, numbers_cross=True)
@@ -96,7 +101,9 @@ def _with_fallbacks(program: ExportedProgram, flow: Flow, lacking: dict[Node, st
             )
         )
     names = ([node.name for node in side] for side in (graph.inputs, operand(graph.output)))
-    division.wiring = Wiring(device="cpu", inputs=next(names), steps=steps, results=next(names))
+    division.wiring = Wiring(
+        device="cpu", inputs=next(names), steps=steps, results=next(names), custom_ops=[*custom_ops]
+    )
     division.fallbacks = [
         Fallback(
             node=node.name,

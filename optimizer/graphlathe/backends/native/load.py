@@ -19,6 +19,7 @@ from graphlathe.backends.native.contents import (
     CODE,
     CONTENTS,
     WEIGHTS,
+    WHOLE,
     Contents,
     Function,
     exported,
@@ -33,6 +34,10 @@ _MODELS: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
 def start(folder: Path, details: Details) -> FlatCall:
+    return opened(folder, details)[2]
+
+
+def opened(folder: Path, details: Details) -> tuple[Contents, "Model", FlatCall]:
     try:
         contents = Contents.model_validate_json((folder / CONTENTS).read_bytes())
     except ValidationError as error:
@@ -44,14 +49,12 @@ def start(folder: Path, details: Details) -> FlatCall:
     model = Model(library, weights, threads_of(details))
     calls = {function.name: NativeCall(model, function) for function in contents.functions}
     if contents.wiring is None:
-        return next(iter(calls.values()))
+        return contents, model, calls[WHOLE]
     from graphlathe.backends.split.load import Wired
     from graphlathe.bundles.wiring import Wiring
 
     in_order = {name: call.on_any_strides for name, call in calls.items()}
-    wired = Wired(folder, Wiring.model_validate(contents.wiring), in_order)
-    wired.model = model  # type: ignore[attr-defined]
-    return wired
+    return contents, model, Wired(folder, Wiring.model_validate(contents.wiring), in_order)
 
 
 def weights_memory(size: int) -> np.ndarray:
@@ -84,12 +87,13 @@ class Model:
         return int(context)
 
     @contextmanager
-    def timing(self, marks: np.ndarray) -> Iterator[None]:
-        """Calls, one at a time, note in `marks` the nanosecond at which each kernel starts."""
+    def timing(self, functions: Sequence[Function]) -> Iterator[np.ndarray]:
+        """A call notes the nanosecond at which each kernel starts, and each function ends."""
+        marks = np.zeros(sum(len(function.kernels) + 1 for function in functions), np.int64)
         self.idle.append(context := self.borrow())
         self._time_into(context, marks.ctypes.data)
         try:
-            yield
+            yield marks
         finally:
             self._time_into(context, None)
 

@@ -10,7 +10,7 @@ import torch
 
 from graphlathe.backends.native.code.values import F32, Value
 from graphlathe.backends.native.kernels import tile as tiles
-from graphlathe.backends.native.kernels.step import Part, Sink, Step
+from graphlathe.backends.native.kernels.step import Part, Reach, Sink, Step
 from graphlathe.backends.native.kernels.tile import Ending, Prefetch, Tile
 from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.tensors.expressions import Buffer, Expression
@@ -18,6 +18,8 @@ from graphlathe.backends.native.tensors.indices import (
     Counter,
     Index,
     flattened,
+    is_below,
+    is_nonnegative,
     larger,
     rounded_up,
     smaller,
@@ -77,7 +79,21 @@ def product(spec: Product, tiling: Tiling, sink: Sink) -> Step:
         scratch=kernel.block * (kernel.pitch + kernel.partial_pitch),
         row_unit=tile.height,
         by_columns=tiling.by_columns,
+        pitch=spec.columns if spec.batches == 1 and isinstance(spec.columns, int) else 0,
+        reads=_own_rows(spec),
     )
+
+
+def _own_rows(spec: Product) -> dict[Buffer, Reach]:
+    """The buffers in which each row reads a stretch of its own, and nothing else."""
+    row, length = Counter(spec.rows), math.prod(spec.depth)
+    if spec.batches != 1 or spec.right or not isinstance(length, int):
+        return {}
+    loads = spec.left(0, row.index, [Counter(size).index for size in spec.depth]).loads()
+    rests = [(buffer, offset - row.index * length) for buffer, offset in loads]
+    others = {x for x, rest in rests if not (is_nonnegative(rest) and is_below(rest, length))}
+    reach = Reach(lambda first, end: (first * length, end * length), lambda n: n * length)
+    return {buffer: reach for buffer, _ in loads if buffer not in others}
 
 
 class _Kernel:
@@ -184,7 +200,7 @@ class _Kernel:
         runs = [
             code.run(panel * tile.width + at * lanes, spec.columns, full) for at in range(vectors)
         ]
-        heights, prefetch = tile.heights(spec.rows, part.exact), None
+        heights, prefetch = tile.heights(spec.rows), None
 
         def finish(row: Index, totals: Sequence[Value]) -> None:
             if self.chunks > 1:

@@ -1,7 +1,7 @@
 """A step: one kernel's work on a grid of rows and columns, any part of which can run alone."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,15 +30,25 @@ class Sink:
 
 
 class Part(NamedTuple):
-    """What one call of a kernel is to do, and memory of its own to do it in."""
+    """What one call of a kernel is to do, and memory of its own to do it in.
+
+    Its rows start at a multiple of the step's unit, and end at one or at the last.
+    """
 
     first_row: Index
     end_row: Index
     first_column: Index
     end_column: Index
     scratch: Value
-    # Whether its rows start at a multiple of the step's unit, and end at one or at the last.
-    exact: bool = True
+
+
+class Reach(NamedTuple):
+    """Which elements of a buffer some rows read."""
+
+    # From the first row and the end of the rows, the first element and the end of the elements.
+    span: Callable[[Value, Value], tuple[Value, Value]]
+    # From how many rows, how many elements at most.
+    most: Callable[[int], int]
 
 
 @dataclass(eq=False)
@@ -58,9 +68,12 @@ class Step:
     module: str = ""
     # What it is an instance of, if timing chooses how it is done.
     site: str | None = None
-    # Rows `first` to `end` read only these elements of the buffer, and write only those.
-    reads: dict[Buffer, Callable[[Index, Index], tuple[Index, Index]]] = field(default_factory=dict)
-    fills: tuple[Buffer, int] | None = None
+    # The floats in a row, if its results can lie row after row; and the buffer where they do.
+    pitch: int = 0
+    fills: Buffer | None = None
+    reads: dict[Buffer, Reach] = field(default_factory=dict)
+    calls: Sequence["Kernel"] = ()
+    kernel: "Kernel | None" = None
 
 
 class Kernel(NamedTuple):
@@ -70,19 +83,21 @@ class Kernel(NamedTuple):
     text: str
     declarations: set[str]
     buffers: list[Buffer]
-    written: set[Buffer]
 
 
-def kernel_of(step: Step, isa: InstructionSet, exact: bool = True) -> Kernel:
+def kernel_of(step: Step, isa: InstructionSet) -> Kernel:
     """It takes the sizes, the fields of its `Part`, and its buffers."""
+    if step.kernel:
+        return step.kernel
     code = Writer(isa)
     ends: list[Index] = []
     for extent in (step.rows, step.columns):
         given = [code.parameter(I64) for _ in range(2)]
         ends += [0, 1] if extent == 1 else [code.bind(end, extent + 1) for end in given]
-    step.write(code, Part(ends[0], ends[1], ends[2], ends[3], code.parameter(POINTER), exact))
+    step.write(code, Part(ends[0], ends[1], ends[2], ends[3], code.parameter(POINTER)))
     text = code.definition("NAME", apart=True)
-    name = f"{step.name.split()[0]}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-    return Kernel(
-        name, text.replace("NAME", name, 1), code.declarations, [*code.buffers], code.written
+    name = (
+        f"{step.name.split()[0].replace('-', '_')}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
     )
+    step.kernel = Kernel(name, text.replace("NAME", name, 1), code.declarations, [*code.buffers])
+    return step.kernel

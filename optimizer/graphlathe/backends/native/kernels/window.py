@@ -1,5 +1,6 @@
 """Depthwise convolutions and pooling: a window slides over each channel alone."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from itertools import groupby
 import torch
 
 from graphlathe.backends.native.code.values import F32, Value
-from graphlathe.backends.native.kernels.step import Part, Sink, Step
+from graphlathe.backends.native.kernels.step import Part, Reach, Sink, Step
 from graphlathe.backends.native.kernels.tile import CHAINS, Tile, each_panel
 from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.tensors.expressions import SUM, Buffer, Fold
@@ -21,7 +22,7 @@ from graphlathe.backends.native.tensors.indices import (
     tuned,
     unflattened,
 )
-from graphlathe.backends.native.tensors.tensor import Tensor
+from graphlathe.backends.native.tensors.tensor import Place, Tensor
 
 
 @dataclass(frozen=True)
@@ -131,4 +132,28 @@ def window(spec: Window, lanes: int, registers: int, sink: Sink) -> Step:
         write,
         products=rows * results * channels * taps * bool(spec.weights),
         work=rows * results * blocks * (taps + 8),
+        pitch=results * tuned(channels),
+        reads=_lines_read(spec),
     )
+
+
+def _lines_read(spec: Window) -> dict[Buffer, Reach]:
+    """If the image is all of a buffer, and lies in it in its own order."""
+    image, (height, results) = spec.image, (spec.image.shape[1], spec.results[0])
+    loads = image.sample.loads()
+    if not isinstance(height, int) or not isinstance(results, int) or len(loads) != 1:
+        return {}
+    offset = Place.dense(loads[0][0], image.shape, range(4)).offset(
+        [c.index for c in image.counters]
+    )
+    line, tall = tuned(math.prod(image.shape[2:])), (spec.taps[0] - 1) * spec.dilation[0] + 1
+
+    def start_of(row: Value, down: int) -> Value:
+        y = row % results * spec.stride[0] + (down - spec.padding[0])
+        return (row // results * height + y.at_least(0).at_most(height)) * line
+
+    reach = Reach(
+        lambda first, end: (start_of(first, 0), start_of(end - 1, tall)),
+        lambda rows: (rows * spec.stride[0] + (rows // results + 2) * tall) * line,
+    )
+    return {loads[0][0]: reach} if loads[0][1] == offset else {}

@@ -52,7 +52,6 @@ class Writer(Builder):
         self.sizes = self.parameter(POINTER)
         # Each becomes a parameter when it is first used.
         self.buffers: dict[Buffer, Value] = {}
-        self.written: set[Buffer] = set()
         # What a kernel has just computed, for the operators that are fused into its write.
         self.pending: Value | None = None
         self._lane = Counter(isa.lanes)
@@ -207,8 +206,6 @@ class Writer(Builder):
         return self.load(place, kind * (self.lanes if run else 1), mask)
 
     def write(self, target: Buffer | Value, offset: Index, value: Value) -> None:
-        if isinstance(target, Buffer):
-            self.written.add(target)
         base = self.pointer(target) if isinstance(target, Buffer) else target
         place, run = self._access(base, offset, value.type * 1)
         if run is None and value.type.lanes > 1:

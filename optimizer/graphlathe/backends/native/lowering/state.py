@@ -76,8 +76,8 @@ class State:
         """`symbols` are the sizes that a call gives. `choices` pick among the options of a site."""
         self.graph, self.isa, self._choices = graph, isa, choices
         self.steps: list[Step] = []
-        # How many options each site has.
-        self.sites: dict[str, int] = {}
+        # The names of each site's options.
+        self.sites: dict[str, list[str]] = {}
         self.node: Node | None = None
         # The site of the node at hand. Copies that its option needs count towards its time.
         self.site: str | None = None
@@ -195,7 +195,7 @@ class State:
 
     def choose(self, site: str, options: Sequence[Option]) -> Option:
         """The first is the cost model's."""
-        self.site, self.sites[site] = site, len(options)
+        self.site, self.sites[site] = site, list(map(str, options))
         return options[min(self._choices.get(site, 0), len(options) - 1)]
 
 

@@ -20,7 +20,7 @@ from graphlathe.backends.native.lowering import images, layers, pointwise, reduc
 from graphlathe.backends.native.lowering.epilogues import can_follow, epilogues, followed
 from graphlathe.backends.native.lowering.state import LOWERINGS, TYPES, Pending, State
 from graphlathe.backends.native.tensors.expressions import Buffer
-from graphlathe.backends.native.tensors.indices import stride_of, tuned
+from graphlathe.backends.native.tensors.indices import Counter, stride_of, tuned
 from graphlathe.backends.native.tensors.tensor import Indices, Place, Tensor
 from graphlathe.ir.graph import Decline, Graph
 from graphlathe.ir.nodes import (
@@ -52,7 +52,7 @@ class Routine:
     """A graph as steps. Its inputs and then its outputs are the tensors of a call."""
 
     steps: list[Step]
-    sites: dict[str, int]
+    sites: dict[str, list[str]]
 
 
 def order_of(node: Node) -> Sequence[int]:
@@ -238,6 +238,13 @@ class _Walk(State):
 
         step = pending.build(Sink(sink, is_slow(result.sample)))
         step.module = module_path(head)
+        at = [Counter(size).index if size != 1 else 0 for size in pending.shape]
+        own = Place.dense(place.buffer, pending.shape, pending.order)
+        in_order = place.offset(followed(self, followers, at)) == own.offset(at)
+        if step.pitch and in_order and place.buffer.home == "arena" and result.type == F32:
+            step.fills = place.buffer if place.buffer.count == result.count else None
+        for buffer, _ in result.sample.loads():
+            step.reads.pop(buffer, None)
         self.add(step)
         return place.tensor
 

@@ -52,7 +52,7 @@ class Module:
         linked = Linked(entry, list(steps), kernels, slots)
         first = sum(len(routine.steps) + 1 for routine in self.routines)
         self.routines.append(linked)
-        for kernel in kernels:
+        for kernel in [*kernels, *(inner for step in steps for inner in step.calls)]:
             self.definitions[kernel.name] = kernel.text
             self.declarations |= kernel.declarations
             for buffer in kernel.buffers:
