@@ -1,9 +1,9 @@
 """Compares every operator case with PyTorch on a runtime, and writes that runtime's table.
 
-    python -m benchmarks.operators [--only OPERATOR] RUNTIME ...
+    python -m benchmarks.operators [--only OPERATOR] [--dtype NAME] RUNTIME ...
 
 Run it after adding a case or a respelling, and for a new release of a runtime. The tables are
-written after each dtype, the commonest first.
+written after each dtype, the commonest first. `--dtype` goes on with a run that was cut short.
 """
 
 import argparse
@@ -137,14 +137,32 @@ def table_rows(name: str, trials: list[Trial]) -> dict[str, dict[str, str]]:
     return {key: {k: " ".join(sorted(v)) for k, v in row.items()} for key, row in rows.items()}
 
 
-def write_table(name: str, trials: list[Trial], partly: bool) -> None:
+def least_trusted(first: dict[str, str], second: dict[str, str]) -> dict[str, str]:
+    """Two rows of one operator as one."""
+    levels = {
+        dtype: (level, dtype in row.get("careful", "").split())
+        for level in Trust
+        for row in (second, first)
+        for dtype in row.get(level, "").split()
+    }
+    cells = {"careful": [dtype for dtype, (_, careful) in levels.items() if careful]}
+    cells |= {each.value: [d for d in levels if levels[d][0] is each] for each in Trust}
+    why = first.get("why") or second.get("why")
+    row = {name: " ".join(sorted(dtypes)) for name, dtypes in cells.items() if dtypes}
+    return row | ({"why": why} if why else {})
+
+
+def write_table(name: str, trials: list[Trial], partly: bool, adding: bool) -> None:
     backend = backend_of(RUNTIMES[name])
     path, old = Path(inspect.getfile(type(backend))).with_name(TABLE), backend.operators()
     trials = [t for t in trials if not {name for _, name in t.entries} & {*old.lacks.split()}]
     trials = [t for t in trials if str(t.dtype).removeprefix("torch.") not in old.lacks.split()]
     for trial in trials:
         trial.bits = old.integer_bits
-    rows = (old.operators if partly else {}) | table_rows(name, trials)
+    rows = table_rows(name, trials)
+    if adding:
+        rows = {key: least_trusted(old.operators.get(key, {}), row) for key, row in rows.items()}
+    rows = (old.operators if partly or adding else {}) | rows
     packages = ", ".join(f"{each} {version(each)}" for each in ("torch", *RUNTIMES[name].modules))
     lines = [f"# Written by `python -m benchmarks.operators {name}`, with {packages}."]
     lines += [f"{key} = {json.dumps(v)}" for key, v in vars(old).items() if key != "operators"]
@@ -171,16 +189,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runtimes", nargs="+")
     parser.add_argument("--only", action="append", default=[], help="keep the other rows")
+    parser.add_argument("--dtype", action="append", default=[], help="add to the rows")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)  # OpenMP's threads would not survive the forks.
     _list_operators_once()
     everything, trials = all_trials(given.only), []
-    for dtype in DTYPES:
+    for dtype in [getattr(torch, name) for name in given.dtype] or DTYPES:
         trials += [trial for trial in everything if trial.dtype == dtype and trial.node]
         for name in given.runtimes:
-            write_table(name, trials, bool(given.only))
+            write_table(name, trials, bool(given.only), bool(given.dtype))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch.fx import Node
 from graphlathe.archive.writer import write
 from graphlathe.backends.native import c_files
 from graphlathe.backends.native.breakdown import breakdown
-from graphlathe.backends.native.code.targets import of_this_cpu
+from graphlathe.backends.native.code.targets import InstructionSet, of_this_cpu
 from graphlathe.backends.native.compiling import compile_all
 from graphlathe.backends.native.contents import CODE, CONTENTS, EXAMPLE, HEADER, WEIGHTS, Contents
 from graphlathe.backends.native.dividing import divide
@@ -45,26 +45,7 @@ class Native(Backend):
         return _Everything({})
 
     def convert(self, program: ExportedProgram, folder: Path, settings: Details) -> None:
-        isa = of_this_cpu()
-        with torch.no_grad(), collector_paused():
-            division = divide(program, isa, settings.get("custom_ops", []))
-            seconds = settings.get("autotune", 0)
-            choices = tuned_choices(division.portions, isa, seconds) if seconds else {}
-            compiled = compile_all(division.portions, isa, choices)
-            (folder / CODE).write_bytes(compiled.object_code())
-            compiled.weights().tofile(folder / WEIGHTS)
-        for name, fallback in division.programs.items():
-            write(fallback, folder / name)
-        contents = Contents(
-            instructions=isa.name,
-            functions=compiled.functions,
-            fallbacks=division.fallbacks,
-            wiring=division.wiring.model_dump() if division.wiring else None,
-        )
-        (folder / CONTENTS).write_text(contents.model_dump_json(indent=1), encoding="utf-8")
-        (folder / HEADER).write_text(c_files.header(contents), encoding="utf-8")
-        if contents.functions:
-            (folder / EXAMPLE).write_text(c_files.example(contents), encoding="utf-8")
+        write_files(program, folder, of_this_cpu(), settings)
 
     def first_settings(self, tuning_seconds: float) -> Details:
         return {"autotune": tuning_seconds} if tuning_seconds > 0 else {}
@@ -78,3 +59,27 @@ class Native(Backend):
     def usage(self, details: Details) -> str:
         build = f"cc {EXAMPLE} {CODE} -lm -lpthread"
         return f"# {HEADER} says how to call it from C.\n# {build} && ./a.out\n"
+
+
+def write_files(
+    program: ExportedProgram, folder: Path, isa: InstructionSet, settings: Details
+) -> None:
+    with torch.no_grad(), collector_paused():
+        division = divide(program, isa, settings.get("custom_ops", []))
+        seconds = settings.get("autotune", 0)
+        choices = tuned_choices(division.portions, isa, seconds) if seconds else {}
+        compiled = compile_all(division.portions, isa, choices)
+        (folder / CODE).write_bytes(compiled.object_code())
+        compiled.weights().tofile(folder / WEIGHTS)
+    for name, fallback in division.programs.items():
+        write(fallback, folder / name)
+    contents = Contents(
+        instructions=isa.name,
+        functions=compiled.functions,
+        fallbacks=division.fallbacks,
+        wiring=division.wiring.model_dump() if division.wiring else None,
+    )
+    (folder / CONTENTS).write_text(contents.model_dump_json(indent=1), encoding="utf-8")
+    (folder / HEADER).write_text(c_files.header(contents), encoding="utf-8")
+    if contents.functions:
+        (folder / EXAMPLE).write_text(c_files.example(contents), encoding="utf-8")

@@ -42,11 +42,11 @@ class Shape:
 
 @cache
 def options(shape: Shape, isa: InstructionSet, threads: int) -> list[Tiling | Filtering]:
-    costed = sorted(_all(shape, isa, threads), key=lambda pair: pair[0])
+    priced = sorted(costed(shape, isa, threads), key=lambda pair: pair[0])
     # The best of each method first, since the model is surer within one than between them.
-    firsts = {_method(option): (cost, option) for cost, option in reversed(costed)}
-    ranked = [*sorted(firsts.values(), key=lambda pair: pair[0]), *costed]
-    hopeful = (option for cost, option in ranked if cost <= _HOPELESS * costed[0][0])
+    firsts = {_method(option): (cost, option) for cost, option in reversed(priced)}
+    ranked = [*sorted(firsts.values(), key=lambda pair: pair[0]), *priced]
+    hopeful = (option for cost, option in ranked if cost <= _HOPELESS * priced[0][0])
     return list(dict.fromkeys(hopeful))[:_MOST_OPTIONS]
 
 
@@ -108,7 +108,7 @@ def _shares(rows: int, unit: int, panels: int, threads: int, by_columns: bool) -
     return min(rows, -(-units // down) * unit), -(-panels // across) / panels
 
 
-def _all(
+def costed(
     shape: Shape, isa: InstructionSet, threads: int
 ) -> Iterator[tuple[float, Tiling | Filtering]]:
     along, across = -(-shape.depth // isa.lanes), -(-shape.columns // isa.lanes)

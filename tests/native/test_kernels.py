@@ -1,0 +1,79 @@
+"""Each kernel against float64, on each instruction set, between guard pages."""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from graphlathe.backends.native.code.targets import SETS, of_this_cpu
+from tests.engine.harness import Net
+from tests.native.layers import SideBySide
+from tests.native.support import Built, assert_as_exact_as_eager
+
+FIRST, LAST = map(int, os.environ.get("GRAPHLATHE_TEST_SEEDS", "0:12").split(":"))
+needs_avx512 = pytest.mark.skipif(of_this_cpu().lanes < 16, reason="products pair only in AVX-512")
+
+
+@pytest.mark.parametrize("seed", range(FIRST, LAST))
+def test_random_layers(seed, tmp_path, any_option):
+    torch.manual_seed(seed)
+    any_option(seed)
+    module = SideBySide(random.Random(seed))
+    built = Built(torch.export.export(module, module.inputs), tmp_path, [*SETS][seed % len(SETS)])
+    assert not built.contents.fallbacks
+    assert_as_exact_as_eager(built.from_c(*module.inputs), module, module.inputs, module.layers)
+
+
+@needs_avx512
+def test_a_paired_product_keeps_each_row_and_column_exact(tmp_path, any_option):
+    any_option(0, "paired")
+    layer, x = nn.Linear(96, 32, bias=False), torch.randn(9, 96)
+    with torch.no_grad():
+        layer.weight[:, 5], layer.weight[3] = 0, 0
+        layer.weight[4] *= 1e-12
+    built = Built(torch.export.export(layer, (x,)), tmp_path)
+    assert "paired" in built.kernels[0]
+    for row, change in enumerate([0, 1e-25, 1e25, 1]):
+        x[row] *= change
+    x[3, 5], x[4, 7], x[5, 7] = 1e12, math.nan, math.inf
+    for rows in (x, *(x[[row] * 9] for row in range(6))):
+        got, right = built.load()(rows), rows.double() @ layer.weight.double().T
+        bound = 1e-6 * (rows.double().abs() @ layer.weight.double().abs().T)
+        finite = right.isfinite()
+        assert ((got - right).abs() <= bound)[finite].all()
+        torch.testing.assert_close(got[~finite], right[~finite].float(), equal_nan=True)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_wide_tensor_between_neighbours_is_never_whole(batch, tmp_path):
+    middle = nn.Conv2d(96, 96, 3, 2, 1, groups=96)
+    block = nn.Sequential(nn.Conv2d(16, 96, 1), nn.ReLU6(), middle, nn.SiLU(), nn.Conv2d(96, 24, 1))
+    x = torch.randn(batch, 16, 111, 97).contiguous(memory_format=torch.channels_last)
+    built = Built(torch.export.export(block, (x,)), tmp_path)
+    assert any(name.startswith("depth-first") for name in built.kernels)
+    for threads in (1, 2, 7):
+        assert_as_exact_as_eager(built.load(threads=threads)(x), block, [x])
+    assert_as_exact_as_eager(built.from_c(x)[0], block, [x])
+
+
+def test_dynamic_sizes_compile_once(tmp_path):
+    def block(s, x, image):
+        q, k, v = s.qkv(s.norm(x)).unflatten(2, (3, 2, 24)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        return F.gelu(s.out(mixed) + x).mean(1), F.max_pool2d(s.convs(image), 2)
+
+    convs = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32))
+    parts = {"norm": nn.LayerNorm(48), "qkv": nn.Linear(48, 144), "out": nn.Linear(48, 48)}
+    module, free = Net(block, convs=convs, **parts), torch.export.Dim.DYNAMIC
+    given = torch.randn(2, 20, 48), torch.randn(2, 3, 16, 18)
+    sizes = (({0: free, 1: free}, {0: free, 2: free, 3: free}),)
+    built = Built(torch.export.export(module, given, dynamic_shapes=sizes), tmp_path)
+    run = built.load()
+    assert not built.contents.fallbacks
+    for batch, length, height, width in [(1, 1, 10, 10), (3, 17, 11, 41), (2, 301, 37, 12)]:
+        given = torch.randn(batch, length, 48), torch.randn(batch, 3, height, width)
+        assert_as_exact_as_eager(run(*given), module, given)

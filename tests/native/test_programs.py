@@ -1,0 +1,30 @@
+"""Any program is accepted, and behaves as it does in PyTorch."""
+
+import os
+
+import pytest
+import torch
+
+from tests.engine.harness import Net
+from tests.engine.random_graphs import random_program
+from tests.hard_cases import CASES
+from tests.native.support import Built
+from tests.runtimes.support import assert_behaves_like, export_case
+
+FIRST, LAST = map(int, os.environ.get("GRAPHLATHE_TEST_SEEDS", "0:15").split(":"))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_hard_cases(name, tmp_path):
+    module, args, kwargs, _ = CASES[name]()
+    assert_behaves_like(Built(export_case(name), tmp_path).load(), module, args, kwargs)
+
+
+@pytest.mark.parametrize("seed", range(FIRST, LAST))
+def test_random_graphs(seed, tmp_path, any_option):
+    any_option(seed)
+    module, x, dynamic = random_program(seed)
+    shapes = dynamic and ((tuple(dynamic),) if isinstance(module, Net) else tuple(dynamic))
+    built = Built(torch.export.export(module, (x,), dynamic_shapes=shapes), tmp_path)
+    assert not built.contents.fallbacks
+    assert_behaves_like(built.load(), module, (x.flip(1) * 2,), calls=1)
