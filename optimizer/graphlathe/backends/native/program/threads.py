@@ -92,8 +92,10 @@ class Function(Writer):
         with self.repeat_while(condition):
             if meanwhile:
                 meanwhile(waited.value)
-            pause = "pause" if self.isa.machine == "x86_64" else "isb"
-            self.do(f'call void asm sideeffect "{pause}", ""()')
+            if self.isa.machine == "x86_64":
+                self.call("llvm.x86.sse2.pause", None)
+            else:
+                self.call("llvm.aarch64.isb", None, self.value(15, I32))
             waited.value = waited.value + _PAUSE
             with self.when(waited.value > _SPIN):
                 self.libc("sched_yield")
