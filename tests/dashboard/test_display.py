@@ -89,7 +89,7 @@ def test_the_chart_library_leaves_no_broken_import_hook():
 
 
 def test_coverage_never_rounds_up_to_everything():
-    assert "99.9% of the FLOPs" in split_tables(make_report(split=SPLIT).split)[0].caption
+    assert "99.9% of the FLOPs" in split_tables(make_report(split=SPLIT))[0].caption
 
 
 def test_a_dry_run_has_a_page_without_timings():
