@@ -1,12 +1,12 @@
 # Targets: api (no torch), worker (CPU) and gpu-worker. See docs/deployment.md.
 
-FROM python:3.14-slim-trixie AS wheel
+FROM python:3.14-slim-bookworm AS wheel
 WORKDIR /source
 COPY . .
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel .
 
 # Listed apart from the code, so that a change to the code does not reinstall torch.
-FROM python:3.14-slim-trixie AS requirements
+FROM python:3.14-slim-bookworm AS requirements
 COPY pyproject.toml .
 RUN python <<'END'
 import pathlib, tomllib
@@ -22,7 +22,7 @@ for name, lines in lists.items():
     pathlib.Path(name).write_text("\n".join(lines))
 END
 
-FROM python:3.14-slim-trixie AS base
+FROM python:3.14-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 GRAPHLATHE_DATA_DIR=/data GRAPHLATHE_LOCK_DIR=/locks
 RUN useradd --uid 10001 graphlathe && install -d -m 700 -o graphlathe /data /artifacts /locks
 
@@ -37,12 +37,14 @@ USER 10001
 CMD ["graphlathe", "worker"]
 
 # For CUDA, AOTInductor also needs the toolkit, of the major version that torch was built with.
-FROM nvidia/cuda:13.2.1-devel-ubuntu26.04 AS gpu-worker
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS gpu-worker
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 GRAPHLATHE_DATA_DIR=/data GRAPHLATHE_LOCK_DIR=/locks \
-    CUDA_HOME=/usr/local/cuda PATH=/opt/venv/bin:$PATH
+    CUDA_HOME=/usr/local/cuda
 RUN useradd --uid 10001 graphlathe && install -d -m 700 -o graphlathe /data /artifacts /locks
-RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-dev python3-venv \
-    && rm -rf /var/lib/apt/lists/* && python3 -m venv /opt/venv
+# This Ubuntu's own Python is too old.
+COPY --from=base /usr/local /usr/local
+RUN apt-get update && apt-get install -y --no-install-recommends g++ libffi8 libsqlite3-0 \
+    && rm -rf /var/lib/apt/lists/* && ldconfig
 RUN --mount=from=requirements,source=/gpu-worker.txt,target=/tmp/requirements.txt \
     pip install -r /tmp/requirements.txt
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl

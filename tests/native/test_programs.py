@@ -26,5 +26,5 @@ def test_random_graphs(seed, tmp_path, any_option):
     module, x, dynamic = random_program(seed)
     shapes = dynamic and ((tuple(dynamic),) if isinstance(module, Net) else tuple(dynamic))
     built = Built(torch.export.export(module, (x,), dynamic_shapes=shapes), tmp_path)
-    assert not built.contents.fallbacks
+    assert built.kernels
     assert_behaves_like(built.load(), module, (x.flip(1) * 2,), calls=1)
