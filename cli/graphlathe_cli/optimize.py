@@ -41,17 +41,23 @@ def _option(field: str, panel: str | None, metavar: str | None = None, *names: s
     return _flag(panel, metavar, text, *names, show_default=default or False)
 
 
-def _parse_shapes(entries: list[str]) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
+def _parse_shapes(entries: list[str]) -> dict[str, Any]:
+    """As options. An input's second shape belongs to the second workload, and so on."""
+    workloads: list[dict[str, Any]] = []
     for entry in entries:
-        name, _, sizes = (part.strip() for part in entry.rpartition("="))
-        sizes = sizes.strip("[](), ")
+        name, _, rest = (part.strip() for part in entry.rpartition("="))
+        sizes, weighted, weight = (part.strip("[](), ") for part in rest.partition("@"))
         if not name or not re.fullmatch(r"[0-9]{1,10}(\s*[,x]\s*[0-9]{1,10})*", sizes):
             raise InvalidOptions(f"--shape {entry}: write INPUT=SIZES, as in x=8,3,224,224.")
-        if name in shapes:
-            raise InvalidOptions(f"--shape is given twice for {name}.")
-        shapes[name] = [int(size) for size in re.findall("[0-9]+", sizes)]
-    return shapes
+        if all(name in each["shapes"] for each in workloads):
+            workloads.append({"shapes": {}})
+        own = next(each for each in workloads if name not in each["shapes"])
+        own["shapes"][name] = [int(size) for size in re.findall("[0-9]+", sizes)]
+        if weighted and own.setdefault("weight", weight) != weight:
+            raise InvalidOptions(f"--shape {entry}: its workload has the weight {own['weight']}.")
+    if any(each["shapes"].keys() != workloads[0]["shapes"].keys() for each in workloads):
+        raise InvalidOptions("--shape must be given equally often for each input that it names.")
+    return {"workloads": workloads} if len(workloads) > 1 else {"shapes": workloads[0]["shapes"]}
 
 
 def _run_here(
@@ -97,7 +103,8 @@ def optimize(
     portable: Annotated[bool, _option("portable", _TUNING, None, "--portable")] = False,
     threads: Annotated[int | None, _option("threads", _TUNING, "N")] = None,
     shapes: Annotated[
-        list[str] | None, _option("shapes", _TUNING, "INPUT=SIZES", "--shape")
+        list[str] | None,
+        _flag(_TUNING, "INPUT=SIZES[@WEIGHT]", "A shape to tune for. Repeat for a mix.", "--shape"),
     ] = None,
     tuning_seconds: Annotated[float | None, _option("tuning_seconds", _TUNING, "SECONDS")] = None,
     partitioner: Annotated[
@@ -136,14 +143,15 @@ def optimize(
     max_regression: thresholds.MaxRegression = None,
 ) -> None:
     """Optimize a program, check the result against it, and time both."""
-    # Each field of `Options` has a parameter of its name. Only what was typed is passed on.
+    # Parameters are named after the fields of `Options`. Only what was typed is passed on.
     options = {
         field: list(value) if isinstance(value, tuple) else value
         for field, value in context.params.items()
         if field in Options.model_fields and value is not False and value not in (None, (), [])
     }
     if shapes:
-        options["shapes"] = _parse_shapes(shapes)
+        del options["shapes"]
+        options |= _parse_shapes(shapes)
     if accelerator:
         options["accelerator"] = read_profile(accelerator)
     Options.parse(options)

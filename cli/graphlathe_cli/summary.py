@@ -33,6 +33,7 @@ def print_report(report: Report, name: str) -> None:
     print_table(tables.candidates(report))
     for table in split_tables(report):
         print_table(table, None if report.options.dry_run else _MOST_ROWS)
+    print_table(tables.workloads(report))
     print_table(tables.interface(report))
     print_table(_figures(report))
     say()

@@ -44,6 +44,18 @@ Names = Annotated[list[Name], Field(max_length=1000)]
 Shape = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
 
 
+Shapes = Annotated[dict[Name, Shape], Field(max_length=1000)]
+
+
+class Workload(BaseModel):
+    """Sizes that a result will be called with."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    shapes: Shapes
+    weight: float = Field(1, gt=0, le=1e12, description="How often, beside the others.")
+
+
 class Options(BaseModel):
     """The settings of one optimization."""
 
@@ -58,8 +70,9 @@ class Options(BaseModel):
     disable: Names = Field([], description="Rules or passes to leave out.")
     portable: bool = Field(False, description="Keep a cpu or cuda result to plain ATen.")
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads to tune for.")
-    shapes: dict[Name, Shape] = Field(
-        {}, max_length=1000, description="Shape to tune for, by the name of a dynamic input."
+    shapes: Shapes = Field({}, description="Shape to tune for, by the name of a dynamic input.")
+    workloads: list[Workload] = Field(
+        [], max_length=16, description="In place of `shapes`: several, each with a `weight`."
     )
     tolerance: float | None = Field(
         None, ge=0, description="Allowed error, as a share of an output's largest magnitude."
@@ -113,6 +126,8 @@ class Options(BaseModel):
             if name in table.RUNTIMES:
                 raise ValueError(f"the runtime {name!r} does not make format {self.format!r}")
             raise ValueError(f"no runtime is called {name!r}; {suggestion(name, table.RUNTIMES)}")
+        if self.shapes and self.workloads:
+            raise ValueError("give shapes or workloads, not both")
         if both := set(self.enable) & set(self.disable):
             raise ValueError(f"{min(both)!r} is both enabled and disabled")
         if self.format != SPLIT and (self.accelerator or self.unsupported or self.dry_run):

@@ -41,6 +41,12 @@ class Timing(BaseModel):
     disturbed: bool = Field(default=False, description="Other work took the cores meanwhile.")
 
 
+class TimedWorkload(BaseModel):
+    sizes: str
+    share: float = Field(description="Of the calls in the mix; 0 for a size that was only tried.")
+    timing: Timing
+
+
 class Verification(BaseModel):
     cases: int
     sizes: list[str] = Field(description="The distinct input sizes that were checked.")
@@ -250,6 +256,9 @@ class Report(BaseModel):
     after: Figures
     timing: Timing | None = Field(description="None for a dry run.")
     verification: Verification | None = Field(description="None for a dry run.")
+    workloads: list[TimedWorkload] = Field(
+        default=[], description="With several sizes, each of them. The first is that of `timing`."
+    )
     passes: list[PassReport]
     needs: list[str] = Field(description="What the result needs in order to run.")
     notes: list[str] = []

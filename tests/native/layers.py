@@ -60,7 +60,8 @@ def matmul(draw):
 
 
 def attention(draw):
-    queries, keys, depth, features = (draw.choice(WIDTHS[:9]) for _ in range(4))
+    keys, depth, features = (draw.choice(WIDTHS) for _ in range(3))
+    queries = draw.choice([1, 2, *WIDTHS[:9]])
     shared, hidden = draw.choice([1, 2]), draw.choice(["nothing", "causal", "mask", "bias"])
     shapes = (2 * shared, queries, depth), (2, keys, depth), (2, keys, features)
 
@@ -93,7 +94,17 @@ def general(draw):
     return layer, [_image(draw, channels, [draw.randint(3, 9), draw.randint(3, 20)])]
 
 
-KINDS = [convolution, convolution, filtering, depthwise, linear, matmul, attention, general, general]
+KINDS = [
+    convolution,
+    convolution,
+    filtering,
+    depthwise,
+    linear,
+    matmul,
+    attention,
+    general,
+    general,
+]
 
 
 class SideBySide(nn.Module):

@@ -24,7 +24,12 @@ class Built:
         self.folder, self.isa = Path(folder), SETS[isa] if isa else of_this_cpu()
         self.flat = flatten(functionalize(program), program)
         conform(self.flat, Native().operators())
-        write_files(self.flat.program, self.folder, self.isa, settings)
+        write_files(
+            self.flat.program,
+            self.folder,
+            self.isa,
+            {"writes": self.flat.signature.writes(), **settings},
+        )
         self.contents = Contents.model_validate_json((self.folder / CONTENTS).read_bytes())
         self.kernels = [k.name for each in self.contents.functions for k in each.kernels]
 

@@ -66,7 +66,9 @@ def test_dynamic_sizes_compile_once(tmp_path):
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
         return F.gelu(s.out(mixed) + x).mean(1), F.max_pool2d(s.convs(image), 2)
 
-    convs = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32))
+    convs = nn.Sequential(
+        nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32)
+    )
     parts = {"norm": nn.LayerNorm(48), "qkv": nn.Linear(48, 144), "out": nn.Linear(48, 48)}
     module, free = Net(block, convs=convs, **parts), torch.export.Dim.DYNAMIC
     given = torch.randn(2, 20, 48), torch.randn(2, 3, 16, 18)

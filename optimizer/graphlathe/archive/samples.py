@@ -1,8 +1,12 @@
-"""Read inputs that `torch.save` wrote: tensors, scalars and plain containers, nothing else."""
+"""Read inputs that `torch.save` wrote: tensors, scalars and plain containers.
+
+An object, such as a tokenizer's output or a cache, is read as a dict. Its class is never imported.
+"""
 
 import io
 import pickle
 import re
+import threading
 import warnings
 import zipfile
 from collections import OrderedDict
@@ -17,7 +21,9 @@ from graphlathe.errors import InvalidOptions, InvalidProgram
 from graphlathe.limits import Limits
 from graphlathe.support.aliases import Call, StrPath
 
-_MAX_VALUES = 1_000_000
+_MAX_VALUES, _MAX_CLASSES = 1_000_000, 64
+# Torch has one list of allowed classes for the process.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def read_samples(data: bytearray, limits: Limits, location: Any) -> Call:
@@ -87,7 +93,11 @@ def _load(file: IO[bytes], limits: Limits, location: Any) -> Any:
     file.seek(0)
     try:
         with warnings.catch_warnings(action="ignore"):
-            value = torch.load(file, map_location=location, weights_only=True)
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+            file.seek(0)
+            inert = [(type(name, (_Inert,), {}), name) for name in names[:_MAX_CLASSES]]
+            with _ONE_AT_A_TIME, torch.serialization.safe_globals([*inert]):
+                value = torch.load(file, map_location=location, weights_only=True)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S{1,200})", str(error))
         what = f"a {named[1]}" if named else "an object"
@@ -97,7 +107,42 @@ def _load(file: IO[bytes], limits: Limits, location: Any) -> Any:
     except Exception as error:  # torch raises many kinds for damaged bytes
         raise ValueError(f"the data is damaged ({str(error)[:200]})") from error
     _check_plain(value, limits)
-    return value
+    return _without_objects(value)
+
+
+class _Inert:
+    """What a pickle gets for any class or function that it names. It only keeps its attributes."""
+
+    def __init__(self, *given: Any) -> None:
+        raise pickle.UnpicklingError(f"GLOBAL {type(self).__name__}")
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _fields(found: Any) -> dict[str, Any]:
+    """An object as the dict that stands for it among a program's inputs."""
+    name = type(found).__name__
+    match name.rpartition(".")[2], getattr(found, "state", None):
+        case "BatchEncoding" | "BatchFeature", {"data": dict(data)}:
+            return data
+        case "DynamicCache", {"layers": list(layers)}:
+            states = (getattr(layer, "state", None) for layer in layers)
+            layers = [state for state in states if isinstance(state, dict)]
+            return {
+                key: [layer[own] for layer in layers if layer.get(own) is not None]
+                for key, own in (("key_cache", "keys"), ("value_cache", "values"))
+            }
+        case _, dict(state):
+            return state
+    raise ValueError(f"the data holds a {name[:200]}, which only unsafe unpickling reads")
+
+
+def _without_objects(value: Any) -> Any:
+    value = _fields(value) if isinstance(value, _Inert) else value
+    if isinstance(value, dict):
+        return type(value)((key, _without_objects(item)) for key, item in value.items())
+    return type(value)(map(_without_objects, value)) if type(value) in (tuple, list) else value
 
 
 def _check_plain(root: Any, limits: Limits) -> None:
@@ -108,6 +153,7 @@ def _check_plain(root: Any, limits: Limits) -> None:
             return
         value, depth = pending.pop()
         limits.check("nesting", depth)
+        value = _fields(value) if isinstance(value, _Inert) else value
         kind = type(value)
         if kind in (torch.Tensor, torch.nn.Parameter, OrderedDict):
             vars(value).clear()  # a pickle can set attributes, and so hide methods

@@ -21,6 +21,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from graphlathe.archive import schema
+from graphlathe.archive.stand_ins import without_classes
 
 Converter = Callable[[Any], Any]
 _ONE_AT_A_TIME = threading.Lock()  # torch keeps the running deserializer in a global
@@ -147,6 +148,7 @@ def serialize(program: ExportedProgram) -> tuple[bytes, bytes]:
     hollow, nothing = copy.copy(program), torch.nn.Parameter(torch.empty(0))
     hollow._state_dict = dict.fromkeys(program.state_dict, nothing)
     hollow._constants = dict.fromkeys(program.constants, nothing.data)
+    hollow._example_inputs = without_classes(program.example_inputs)
     # torch also sorts a deep copy of the graph and discards it, which is most of the time.
     with _ONE_AT_A_TIME, patch.object(torch_serde, "canonicalize"):
         artifact = torch_serde.serialize(hollow)

@@ -1,4 +1,4 @@
-"""Stand-ins for output classes, such as Hugging Face's, whose modules are not imported.
+"""Stand-ins for the classes of inputs and outputs, such as Hugging Face's, whose modules are not imported.
 
 A file must never choose what gets imported. A stand-in saves under the real class's name, and
 gives way to the real class as soon as that is registered.
@@ -13,6 +13,8 @@ from typing import Any
 from graphlathe.archive import grammar, schema
 from graphlathe.errors import InvalidProgram
 from graphlathe.support.torch_private import pytree
+
+_DICTS = (dict, OrderedDict)
 
 
 class StandIn(OrderedDict[Any, Any]):
@@ -47,6 +49,34 @@ def provide(module: schema.GraphModule) -> None:
 def forget_parsed_specs() -> None:
     """torch caches specs by their text, which would keep a stand-in after the real class came."""
     pytree.treespec_loads.cache_clear()
+
+
+def with_classes(spec: Any, value: Any) -> Any:
+    """`value`, with an object for each dict that stands where `spec` has a class."""
+    children = spec.children()
+    if type(value) in (tuple, list) and len(value) == len(children):
+        return type(value)(map(with_classes, children, value))
+    names = grammar.field_names(spec.context, len(children))
+    if spec.is_leaf() or type(value) not in _DICTS or not value.keys() >= set(names):
+        return value
+    own = {n: with_classes(child, value[n]) for n, child in zip(names, children, strict=True)}
+    if spec.type in _DICTS:
+        return value | own
+    if any(value[name] is not None for name in value.keys() - own.keys()):
+        return value
+    return pytree.SUPPORTED_NODES[spec.type].unflatten_fn([*own.values()], spec.context)
+
+
+def without_classes(value: Any) -> Any:
+    """The reverse, for files that are read with no class imported."""
+    if type(value) in (tuple, list):
+        return type(value)(map(without_classes, value))
+    if pytree.tree_is_leaf(value):
+        return value
+    children, spec = pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
+    names = grammar.field_names(spec.context, len(children))
+    kind = type(value) if type(value) in _DICTS else dict
+    return kind(zip(names, map(without_classes, children), strict=True))
 
 
 def _register_stand_in(name: str) -> None:

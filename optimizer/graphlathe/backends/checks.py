@@ -41,7 +41,7 @@ def needed(node: Node, table: Table, fixed: set[Node]) -> list[Check]:
         )
         if not static and not is_checked_by_the_bundle(lookup):
             found.append(
-                Check(f"an index of {place} is outside its table", partial(_in_range, index))
+                Check(f"an index of {place} is outside its table", partial(_in_range, index, table))
             )
     integral = is_tensor(node) and not dtype(node).is_floating_point
     if name in _DIVISIONS and integral and is_tensor(y := operand(node, 1)) and y not in fixed:
@@ -59,7 +59,7 @@ def _any(flags: Tensor) -> Tensor:
     return flags.to(torch.float32).sum() > 0
 
 
-def _in_range(which: int, graph: Graph, node: Node) -> Node:
+def _in_range(which: int, runtime: Table, graph: Graph, node: Node) -> Node:
     lookup: Lookup = lookups(node)[which]
 
     def clamped(indices: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,6 +68,8 @@ def _in_range(which: int, graph: Graph, node: Node) -> Node:
         return torch.where(outside, torch.zeros_like(indices), indices), _any(outside)
 
     safe, flag = trace(graph, clamped, lookup.indices, lookup.table)
+    if runtime.survives_any_index:
+        return flag
     # By its place, since the same tensor may be the table, or index another axis.
     if (listed := arguments(node).get("indices")) is not None and not isinstance(listed, Node):
         places = [at for at, x in enumerate(listed) if is_tensor(x) and dtype(x).itemsize > 1]

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
@@ -36,12 +37,23 @@ from graphlathe.ir.tracing import graph_of, trace
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 
 
-def conform(flat: Flat, table: Table) -> bool:
-    """Change `flat` in place. Returns whether all its operators agree on NaN and infinities.
+@dataclass
+class Fitting:
+    """What a program needed for a runtime."""
 
-    Raises `Unsupported` if an operator keeps the runtime out.
-    """
-    program, exact = flat.program, True
+    # Whether all its operators agree on NaN and infinities there.
+    exact_at_infinity: bool = True
+    respelled: set[str] = field(default_factory=set)
+    # Each node with a shield or a check that it got. These do no harm on another runtime.
+    guarded: set[tuple[str, str]] = field(default_factory=set)
+
+    def covers(self, other: "Fitting") -> bool:
+        return self.respelled == other.respelled and self.guarded >= other.guarded
+
+
+def conform(flat: Flat, table: Table) -> Fitting:
+    """Change `flat` in place. Raises `Unsupported` if an operator keeps the runtime out."""
+    program, fitting = flat.program, Fitting()
     limit_indices(flat)
     stored, specs = stored_tensors(program), program.graph_signature.input_specs
     inputs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
@@ -62,7 +74,12 @@ def conform(flat: Flat, table: Table) -> bool:
         for node, change, needed in plans:
             if needed and module is not program.graph_module:
                 raise Unsupported(f"{needed[0].message} cannot be checked inside control flow")
-            exact &= change is _respell or table.trust(node) not in (Trust.FINITE, Trust.ROUGH)
+            if change is _respell:
+                fitting.respelled.add(node.name)
+            elif table.trust(node) in (Trust.FINITE, Trust.ROUGH):
+                fitting.exact_at_infinity = False
+            guards = [check.message for check in needed] + ["shield"] * (change is _shield)
+            fitting.guarded |= {(node.name, guard) for guard in guards}
             with graph.before(node):
                 for check in needed:
                     flags.setdefault(check.message, []).append(check.insert(graph, node))
@@ -71,7 +88,7 @@ def conform(flat: Flat, table: Table) -> bool:
         module.recompile()
     if flags:
         _return_flags(flat, flags)
-    return exact
+    return fitting
 
 
 def doubt(node: Node, table: Table) -> str | None:

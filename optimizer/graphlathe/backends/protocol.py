@@ -47,7 +47,10 @@ class Backend(Protocol):
         return {}
 
     def convert(self, program: ExportedProgram, folder: Path, settings: Details) -> None:
-        """Write the files for a program of flat tensors. `settings` hold its `precision`."""
+        """Write the files for a program of flat tensors.
+
+        `settings` hold its `precision`, and its `writes` as the signature gives them.
+        """
 
     @staticmethod
     def start(folder: Path, details: Details) -> FlatCall:

@@ -52,6 +52,8 @@ class Table:
     lacks: str = ""
     # Otherwise it may multiply by a reciprocal.
     divides_exactly: ClassVar[bool] = False
+    # Otherwise it must be handed a harmless index in place of one that is outside its table.
+    survives_any_index: ClassVar[bool] = False
 
     def trust(self, node: Node) -> Trust:
         if not isinstance(node.target, OpOverload) or not tensors_in(node):

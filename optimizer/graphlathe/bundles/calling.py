@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ class Restored:
         args, kwargs = self._input_tree.unflatten(range(len(signature.inputs)))
         nested = not all(isinstance(arg, int) for arg in (*args, *kwargs.values()))
         self._arguments = Arguments(
-            signature.argument_names, len(args), nested, self._input_tree.flatten_up_to
+            signature.argument_names, len(args), nested, self._nested_leaves
         )
         self._passed = [i for i, leaf in enumerate(signature.inputs) if leaf.kind != "constant"]
         described = list(enumerate(signature.inputs))
@@ -114,7 +115,8 @@ class Restored:
         if self._writes:
             with torch.no_grad():
                 for index, place in self._writes:
-                    self._value(place, leaves, results).copy_(results[index])
+                    if (target := self._value(place, leaves, results)) is not results[index]:
+                        target.copy_(results[index])
         if accepted.tracked and torch.is_grad_enabled():
             results = list(_NoBackward.apply(results, *(leaves[i] for i in accepted.tracked)))
         if not self._as_returned:
@@ -130,6 +132,13 @@ class Restored:
 
         args, kwargs = pytree.tree_map_only(np.ndarray, tensor, (args, kwargs))
         return pytree.tree_map_only(Tensor, lambda x: x.numpy(force=True), self(*args, **kwargs))
+
+    def _nested_leaves(self, call: Any) -> Any:
+        with suppress(ValueError):
+            return self._input_tree.flatten_up_to(call)
+        # A dict may stand for an object, and its real class may have been registered by now.
+        tree = _load_tree(self.signature.input_tree, self.signature.named_tuples)
+        return tree.flatten_up_to(stand_ins.with_classes(tree, call))
 
     def _accept(self, key: tuple[Any, ...], leaves: Sequence[Any]) -> _Accepted:
         tensors = {index: x for index, x in enumerate(leaves) if isinstance(x, Tensor)}
@@ -176,7 +185,10 @@ class Restored:
                 result = result.to(self._devices[described.device])
             if not described.writes and result.stride() != strides:
                 result = _with_strides(result, described)
-            if (address := result.untyped_storage().data_ptr()) in taken:
+            in_place = (
+                described.writes and result is flat[self.signature.place_of(described.writes)]
+            )
+            if (address := result.untyped_storage().data_ptr()) in taken and not in_place:
                 result = result.clone()
             taken.add(address)
             results.append(result)

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from graphlathe.bundles.calling import Restored
 
 _SEQUENCES = {"builtins.tuple": tuple, "builtins.list": list}
-_BUILT_IN = {*_SEQUENCES, "builtins.dict", "collections.OrderedDict", "collections.namedtuple"}
 
 
 class Bundle:
@@ -66,13 +65,13 @@ class _OnArrays:
     @classmethod
     def of(cls, call: FlatCall, signature: Signature) -> "_OnArrays | None":
         try:
-            kinds = {kind for kind, _, _ in grammar.containers(signature.input_tree)}
-            list(grammar.containers(signature.output_tree))
+            for tree in (signature.input_tree, signature.output_tree):
+                list(grammar.containers(tree))
         except ValueError as error:
             raise InvalidProgram(f"the manifest's {error}") from None
         writes = any(result.writes for result in signature.results)
         views = any(output.views or output.source == "torch" for output in signature.outputs)
-        able = isinstance(call, ArrayCall) and kinds <= _BUILT_IN and not (writes or views)
+        able = isinstance(call, ArrayCall) and not (writes or views)
         return cls(call, signature) if able else None  # type: ignore[arg-type]
 
     def __init__(self, call: ArrayCall, signature: Signature) -> None:

@@ -149,6 +149,16 @@ class Signature(_Part):
         default={}, description="Their fields, by type name."
     )
 
+    def place_of(self, written: Value) -> int:
+        """Where an input or a buffer stands among what the files take."""
+        buffers = written.index if written.source == "state" else 0
+        before = self.inputs if written.source == "state" else self.inputs[: written.index]
+        return sum(each.kind != "constant" for each in before) + buffers
+
+    def writes(self) -> list[tuple[int, int]]:
+        """Each result that replaces something that the files take, and its place."""
+        return [(at, self.place_of(x.writes)) for at, x in enumerate(self.results) if x.writes]
+
 
 class Manifest(_Part):
     version: int = VERSION

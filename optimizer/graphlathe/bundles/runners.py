@@ -13,6 +13,7 @@ from graphlathe.errors import Unsupported
 if TYPE_CHECKING:
     from torch import Tensor
 
+# It leaves its inputs alone, unless it returns one as the result that would be copied into it.
 FlatCall = Callable[[list[Any]], Sequence["Tensor"]]
 
 

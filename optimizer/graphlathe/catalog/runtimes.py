@@ -33,8 +33,8 @@ class Runtime:
     local: bool = False
     # Whether it has a pool of threads apart from torch's.
     own_threads: bool = False
-    # Whether the upload as it stands is worth building too.
-    races_the_upload: bool = True
+    # Its kernels are ours. It is built first, and only from the one graph that is made for it.
+    leads: bool = False
     passes: tuple[type[rules.RuleName], ...] = ()
 
     def lacks(self, device: str = "cpu") -> str | None:
@@ -86,9 +86,7 @@ _built_in(
     own_threads=True,
     passes=(rules.Openvino,),
 )
-NATIVE = _built_in(
-    "native", "native", "Native", local=True, own_threads=True, races_the_upload=False
-)
+NATIVE = _built_in("native", "native", "Native", local=True, own_threads=True, leads=True)
 
 
 def formats() -> list[str]:

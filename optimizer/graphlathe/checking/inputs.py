@@ -1,5 +1,6 @@
 """The inputs that a program is tuned, timed and checked on."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
@@ -18,6 +19,7 @@ from graphlathe.support.strides import is_dense
 from graphlathe.support.torch_private import expression, pytree, traced_size, typical_sizes
 
 Sizes = dict[sympy.Symbol, int]
+_MOST_GROWTH = 8
 _KEEP_ALL_VALUES = {
     *("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "expand"),
     *("permute", "transpose", "clone", "_to_copy", "cat"),
@@ -99,6 +101,19 @@ class Inputs:
                 if (other := sizes | changed) not in seen:
                     seen.append(other)
                     yield other
+
+    def far_sizes(self, sizes: Sizes) -> list[Sizes]:
+        """Well below and well above, within the exported ranges."""
+        factor, most = 4 if len(sizes) == 1 else 2, _MOST_GROWTH * self.elements(sizes)
+        ends = (
+            {symbol: self._clamp(symbol, size * up // down) for symbol, size in sizes.items()}
+            for up, down in ((1, 2 * factor), (factor, 1))
+        )
+        return [end for end in ends if end != sizes and self.elements(end) <= most]
+
+    def elements(self, sizes: Sizes) -> int:
+        counts = (math.prod(shape(node)) for node in self._nodes if is_tensor(node))
+        return int(sympy.sympify(sum(counts)).xreplace(sizes))
 
     def make(self, sizes: Sizes, variety: int) -> Call:
         """Variety 0 stays closest to the sample; higher ones stray further from it."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,23 +14,40 @@ from graphlathe.checking.verify import Checker
 from graphlathe.errors import InvalidOptions, InvalidProgram, VerificationFailed
 from graphlathe.ir.calls import flatten_call
 from graphlathe.ir.nodes import all_nodes, is_foreign, is_random, value
-from graphlathe.options import Options
+from graphlathe.options import Options, Workload
 from graphlathe.support.aliases import Call
 
 log = logging.getLogger("graphlathe")
 _OTHER_SIZES = 3
 
 
+class Load(NamedTuple):
+    """A call that results are timed on. With no `share` of the mix, they only must not be slower."""
+
+    call: Call
+    share: float
+
+
+def asked_sizes(maker: Inputs, options: Options) -> list[tuple[Sizes, float]]:
+    """Each with its share of the calls. The first has the most elements, and is tuned for."""
+    asked = options.workloads or [Workload(shapes=options.shapes)]
+    total = sum(each.weight for each in asked)
+    shares = [(maker.sizes_for(each.shapes), each.weight / total) for each in asked]
+    return sorted(shares, key=lambda pair: -pair[1] * maker.elements(pair[0]))
+
+
 def add_cases(
-    checker: Checker, maker: Inputs, sizes: Sizes, given: Sequence[Call], options: Options
-) -> None:
-    """The workload first, then the user's inputs, other values, other sizes and awkward values."""
+    checker: Checker, maker: Inputs, given: Sequence[Call], options: Options
+) -> list[Load]:
+    """The workloads first, then the user's inputs, other values, other sizes and awkward values."""
+    mix = asked_sizes(maker, options)
+    sizes, loads = mix[0][0], [Load(maker.make(each, 0), share) for each, share in mix]
     own = given[1:] if given and maker.sizes_of(given[0]) == sizes else given
-    for call in [maker.make(sizes, 0), *(maker.altered(each, lambda _, x: x) for each in own)]:
+    for call in [*(x.call for x in loads), *(maker.altered(each, lambda _, x: x) for each in own)]:
         try:
             checker.add(call)
         except Exception as error:
-            if given or options.shapes:
+            if given or options.shapes or options.workloads:
                 raise InvalidOptions(f"the program refuses these inputs: {error}") from error
             raise InvalidProgram(
                 f"the program does not run on its sample inputs, or on made-up ones if it has "
@@ -47,8 +64,13 @@ def add_cases(
 
     for variety in (1, 2):
         accepts(maker.make(sizes, variety))
-    others = (s for s in maker.other_sizes(sizes) if any(accepts(maker.make(s, v)) for v in (1, 0)))
-    list(islice(others, _OTHER_SIZES))
+    spans = not (options.shapes or options.workloads or options.target == "edge")
+    ends = maker.far_sizes(sizes) if spans else []
+    for end in ends:
+        loads += [Load(call, 0)] if accepts(call := maker.make(end, 0)) else []
+    others = (s for s in maker.other_sizes(sizes) if s not in ends)
+    taken = (s for s in others if any(accepts(maker.make(s, v)) for v in (1, 0)))
+    list(islice(taken, _OTHER_SIZES))
     if not checker.proves_something():
         raise VerificationFailed(
             "an output of the upload is all NaN on every input tried, so no result can be "
@@ -62,6 +84,7 @@ def add_cases(
         pairs = zip(*(flatten_call(checker.upload, each)[0] for each in (first, call)), strict=True)
         if any(isinstance(old, torch.Tensor) and not torch.equal(old, new) for old, new in pairs):
             accepts(call, is_awkward=True)
+    return loads
 
 
 def _may_not_survive(checker: Checker) -> bool:

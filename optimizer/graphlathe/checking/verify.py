@@ -138,7 +138,7 @@ class Checker(Observer):
         return Verification.model_validate(
             {
                 "cases": len(self.cases),
-                "sizes": list(dict.fromkeys(_sizes(case.call) for case in self.cases)),
+                "sizes": list(dict.fromkeys(sizes_in(case.call) for case in self.cases)),
                 "max_error": largest,
                 "bound": bound,
                 "method": method,
@@ -279,6 +279,6 @@ def _default_bound(expected: Any, stated: float | None) -> float:
     return BOUNDS.get(expected.real.dtype, BOUNDS[torch.bfloat16]) if stated is None else stated
 
 
-def _sizes(call: Call) -> str:
+def sizes_in(call: Call) -> str:
     tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
     return ", ".join("x".join(map(str, tensor.shape)) or "scalar" for tensor in tensors)

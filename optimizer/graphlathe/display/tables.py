@@ -167,6 +167,24 @@ def candidates(report: Report) -> Table:
     return Table("The race", columns, rows, caption)
 
 
+def workloads(report: Report) -> Table:
+    columns: dict[str, Kind] = {"Input sizes": "code"}
+    columns |= dict.fromkeys(["Share of calls", "Upload", "Result", "Speed-up"], "number")
+    rows = [
+        Row(
+            [
+                each.sizes,
+                f"{each.share:.0%}" if each.share else "tried",
+                units.milliseconds(each.timing.before.median_ms),
+                units.milliseconds(each.timing.after.median_ms),
+                f"{each.timing.speedup:.2f}{units.TIMES}",
+            ]
+        )
+        for each in report.workloads
+    ]
+    return Table("Sizes", columns, rows, "The first is what the other figures are for.")
+
+
 def interface(report: Report) -> Table:
     columns: dict[str, Kind] = {"Tensor": "code", "Now": "text", "Shape": "code", "Recipe": "code"}
     rows = []

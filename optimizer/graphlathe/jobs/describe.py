@@ -79,6 +79,7 @@ def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> 
         after=_figures(optimized.program, optimized.graph, after, copies_after),
         timing=delivery.timing,
         verification=delivery.verification,
+        workloads=delivery.workloads,
         passes=optimized.passes,
         needs=delivery.needs,
         notes=[*_notes(job, delivery), *optimized.notes, *delivery.notes],
@@ -199,6 +200,8 @@ def _notes(job: Optimization, delivery: Delivery) -> list[str]:
         )
     elif delivery.timing and delivery.timing.verdict == "unclear":
         notes.append("The timing cannot tell whether the result is faster than the upload.")
+    if delivery.slower_elsewhere:
+        notes.append(f"It is slower than the upload at {delivery.slower_elsewhere}.")
     if grown := delivery.optimized.grown_by(job.upload):
         causes = ", ".join(f"{rule} ({size / 2**20:.1f} MiB)" for rule, size in grown.items())
         notes.append(f"The result stores more than the upload, for the sake of {causes}.")

@@ -17,11 +17,12 @@ from torch.export import ExportedProgram
 from graphlathe.archive import validate
 from graphlathe.archive.custom_ops import used_by
 from graphlathe.archive.reader import load_inputs, read
+from graphlathe.archive.stand_ins import with_classes
 from graphlathe.archive.writer import write
 from graphlathe.backends.loading import load
 from graphlathe.catalog.runtimes import FASTEST, PLAIN, SPLIT
 from graphlathe.checking.inputs import Inputs
-from graphlathe.checking.selection import add_cases
+from graphlathe.checking.selection import add_cases, asked_sizes
 from graphlathe.checking.verify import Checker
 from graphlathe.errors import InvalidOptions, InvalidProgram, Unsupported
 from graphlathe.ir.functional import correct_output_strides, functionalize, stored_size
@@ -190,21 +191,21 @@ def _prepare(
     for call in given:
         if not (isinstance(call, tuple | list) and len(call) == 2 and isinstance(call[1], dict)):
             raise InvalidOptions("inputs must be a list of (args, kwargs) pairs")
+    given = [with_classes(upload.call_spec.in_spec, tuple(call)) for call in given]
     maker = Inputs(functional, given[0] if given else upload.example_inputs)
-    sizes = maker.sizes_for(options.shapes)
+    sizes = asked_sizes(maker, options)[0][0]
     checker = Checker(upload, functional, options.tolerance)
-    add_cases(checker, maker, sizes, given, options)
+    loads = add_cases(checker, maker, given, options)
     correct_output_strides(functional, checker.outputs())
     tuner = Tuner(device, options.tuning_seconds, stored_size(upload))
     target = options.target or ("cuda" if on_cuda else "cpu")
-    workload = checker.cases[0].call
     return Optimization(
         upload,
         functional,
         options,
         target,
         device,
-        workload,
+        loads,
         sizes,
         checker,
         tuner,

@@ -2,15 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from graphlathe.archive.writer import write
-from graphlathe.backends.conforming import conform
+from graphlathe.backends.conforming import Fitting, conform
 from graphlathe.backends.eager.load import MODEL
 from graphlathe.backends.protocol import backend_of
 from graphlathe.bundles.calling import Restored
@@ -18,7 +17,7 @@ from graphlathe.bundles.flatten import Flat, flatten
 from graphlathe.bundles.manifest import Details, Manifest
 from graphlathe.catalog.runtimes import TORCH, Runtime
 from graphlathe.checking.verify import Factory
-from graphlathe.errors import VerificationFailed
+from graphlathe.errors import Unsupported, VerificationFailed
 from graphlathe.ir.nodes import strip_source
 from graphlathe.jobs import workshop
 from graphlathe.jobs.job import Delivery, Optimization, Optimized
@@ -37,7 +36,7 @@ class Recipe:
     optimized: Optimized | None
     label: str = ""
     settings: Details = field(default_factory=dict)
-    exact_at_infinity: bool = True
+    fitting: Fitting = field(default_factory=Fitting)
 
     @property
     def graph(self) -> Literal["uploaded", "optimized"]:
@@ -62,7 +61,7 @@ class Entry:
     # Gives a compiled candidate in its initial state.
     fresh: Factory | None = None
     # The same, loaded again from its files.
-    reload: Factory | None = None
+    reload: Callable[[], Restored] | None = None
     # It was built, and failed the check.
     mismatch: bool = False
 
@@ -91,9 +90,7 @@ def build(job: Optimization, recipes: Sequence[Recipe], plain: Sequence[Entry] =
             pending.append((own, runs, flat))
     probes = [_probe(job, entry) for entry in plain]
 
-    outcomes = []
-    for alone, group in groupby(orders + probes, lambda order: "autotune" in order.settings):
-        outcomes += workshop.fulfil(list(group), job.custom_ops, alone)
+    outcomes = workshop.fulfil(orders + probes, job.custom_ops)
     for entry, (outcome,) in zip(plain, outcomes[len(orders) :], strict=True):
         entry.candidate.peak_memory_bytes = outcome.peak_memory_bytes
     for (own, runs, flat), found in zip(pending, outcomes, strict=False):
@@ -108,6 +105,38 @@ def build(job: Optimization, recipes: Sequence[Recipe], plain: Sequence[Entry] =
             entry.candidate.failure = entry.candidate.failure.replace(f"{job.folder}/", "")
             log.info("%s is out: %s", describe(entry.candidate), entry.candidate.failure)
     return entries
+
+
+def on_other_runtimes(job: Optimization, built: Entry) -> list[Entry]:
+    """The same files on each other runtime of their format that is shown to run them right."""
+    assert built.recipe and built.folder and built.manifest
+    own, found = built.recipe, []
+    for runtime in job.entrants() if built.manifest.details["precision"] == "original" else ():
+        if runtime is own.runtime or runtime.format != own.runtime.format:
+            continue
+        recipe = replace(own, runtime=runtime)
+        try:
+            runtime.require(job.device)
+            _flat(job, recipe)
+        except Unsupported:
+            continue
+        if not own.fitting.covers(recipe.fitting):
+            continue
+        folder = built.folder.with_name(f"{built.folder.name}-on-{runtime.name}")
+        folder.symlink_to(built.folder)
+        details = {**built.manifest.details, "runtime": runtime.name}
+        order = workshop.Conversion(
+            backend=runtime.backend,
+            program=None,
+            inputs=inputs_of(built.folder),
+            folder=folder,
+            runs=[details],
+        )
+        entry = Entry(_candidate(recipe, details), None, recipe.changes, recipe, folder)
+        if not workshop.fulfil([order], job.custom_ops)[0][0].failure:
+            _admit(job, entry, details, _flat(job, own))
+        found += [entry] if entry.run else []
+    return found
 
 
 def inputs_of(folder: Path) -> Path:
@@ -135,12 +164,17 @@ def _candidate(recipe: Recipe, details: Details) -> Candidate:
     )
 
 
+def _flat(job: Optimization, recipe: Recipe) -> Flat:
+    flat = flatten(recipe.optimized.program if recipe.optimized else job.functional, job.upload)
+    if table := backend_of(recipe.runtime).operators():
+        recipe.fitting = conform(flat, table)
+    return flat
+
+
 def _conversion(
     job: Optimization, recipe: Recipe, folder: Path, runs: list[dict[str, Any]]
 ) -> tuple[workshop.Conversion, Flat]:
-    flat = flatten(recipe.optimized.program if recipe.optimized else job.functional, job.upload)
-    if table := backend_of(recipe.runtime).operators():
-        recipe.exact_at_infinity = conform(flat, table)
+    flat = _flat(job, recipe)
     inputs = flat.inputs(job.leaves(recipe.changes))
     # Compilers tune for the sizes of the sample.
     flat.program.example_inputs = (tuple(inputs), {})
@@ -154,7 +188,11 @@ def _conversion(
         program=program,
         inputs=inputs_of(folder),
         folder=folder,
-        settings={**recipe.settings, "precision": runs[0]["precision"]},
+        settings={
+            **recipe.settings,
+            "precision": runs[0]["precision"],
+            "writes": flat.signature.writes(),
+        },
         runs=runs,
     )
     write(flat.program, program)

@@ -15,19 +15,27 @@ from graphlathe.jobs.splitting.deliver import deliver_split
 from graphlathe.report import Candidate
 from graphlathe.support.wording import root_cause
 
+# The other runtimes were never seen this close to the time of the products at the machine's peak.
+_OUT_OF_REACH = 1.12
+
 
 def deliver_fastest(job: Optimization) -> Delivery:
-    def early(stage: str, fraction: float) -> None:
-        job.progress(stage, 0.1 + 0.4 * fraction)
-
-    racing, plain = job.entrants(), []
+    racing, upload = job.entrants(), race.the_upload(job)
+    field, plain = [upload], [upload]
+    if leaders := [runtime for runtime in racing if runtime.leads]:
+        field += race.first_heat(job, leaders, plain)
+        racing, plain = [runtime for runtime in racing if not runtime.leads], []
+        if reason := _why_none_can_win(job, field[-1]):
+            return race.finish(job, field + [race.left_out(each, reason) for each in racing])
+        job.tuner.seconds_left /= 2
     if TORCH in racing:
         # The plain .pt2 seldom wins, so most of the budget is kept for the others.
-        kept = job.options.tuning_seconds * 2 / 3 * (len(racing) > 1)
+        kept = job.tuner.seconds_left * 2 / 3 * (len(racing) > 1)
         job.tuner.seconds_left -= kept
-        plain.append(_finished(TORCH.name, deliver_plain, replace(job, progress=early)))
+        field.append(_finished(TORCH.name, deliver_plain, job.quiet()))
+        plain.append(field[-1])
         job.tuner.seconds_left = kept + max(job.tuner.seconds_left, 0)
-    field = race.first_heat(job, plain)
+    field += race.first_heat(job, [runtime for runtime in racing if runtime is not TORCH], plain)
     field += race.second_heat(job, field, job.tuner.seconds_left)
     if AOTI in racing and not any(
         entry.run for entry in field if entry.candidate.runtime == AOTI.name
@@ -36,6 +44,19 @@ def deliver_fastest(job: Optimization) -> Delivery:
         options = job.options.model_copy(update={"format": SPLIT, "accelerator": "fuser"})
         field.append(_finished("fuser", deliver_split, replace(job.quiet(), options=options)))
     return race.finish(job, field)
+
+
+def _why_none_can_win(job: Optimization, leader: Entry) -> str | None:
+    """Only for one size in float32, and unless the user has named the runtimes."""
+    asked = job.options
+    if asked.runtimes or asked.workloads or asked.precision != "original":
+        return None
+    if (found := race.breakdown_of(leader)) is None or found.fallbacks:
+        return None
+    spent, floor = sum(k.ms for k in found.kernels), sum(k.floor_ms for k in found.kernels)
+    if not floor or spent > _OUT_OF_REACH * floor:
+        return None
+    return f"not built, since {leader.candidate.runtime} takes {spent / floor:.2f}x the floor"
 
 
 def _finished(runtime: str, build: Callable[[Optimization], Delivery], job: Optimization) -> Entry:

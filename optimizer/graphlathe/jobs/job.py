@@ -1,11 +1,12 @@
 """What the engine hands to a format's builder, and what it gets back."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch.export import ExportedProgram
 
@@ -13,7 +14,8 @@ from graphlathe.catalog.rules import RuleName
 from graphlathe.catalog.runtimes import Runtime, entrants
 from graphlathe.checking.inputs import Sizes
 from graphlathe.checking.running import own_copy
-from graphlathe.checking.verify import Checker
+from graphlathe.checking.selection import Load
+from graphlathe.checking.verify import Checker, sizes_in
 from graphlathe.ir.calls import convert_inputs, flatten_call
 from graphlathe.ir.functional import stored_size
 from graphlathe.ir.graph import Graph
@@ -25,6 +27,7 @@ from graphlathe.report import (
     InterfaceChange,
     PassReport,
     SplitReport,
+    TimedWorkload,
     Timing,
     Verification,
 )
@@ -44,8 +47,8 @@ class Optimization:
     options: Options
     target: Target
     device: str
-    # The call that is tuned for and timed, and its dynamic sizes.
-    workload: Call
+    # The calls that are timed, and the dynamic sizes of the first, which is tuned for.
+    loads: list[Load]
     sizes: Sizes
     checker: Checker
     tuner: Tuner
@@ -54,6 +57,10 @@ class Optimization:
     progress: Progress
     limits: Limits | None = None
     custom_ops: Sequence[str] = ()
+
+    @property
+    def workload(self) -> Call:
+        return self.loads[0].call
 
     def quiet(self) -> "Optimization":
         """The job with no progress reports, which would start over for each further graph."""
@@ -70,10 +77,13 @@ class Optimization:
         return flatten_call(self.upload, call)[0]
 
     def bind(
-        self, run: Callable[..., Any], changes: Sequence[InterfaceChange] = ()
+        self,
+        run: Callable[..., Any],
+        changes: Sequence[InterfaceChange] = (),
+        load: Load | None = None,
     ) -> Callable[[], Any]:
         """`run` on its own copy of the workload, timed from the same state each time."""
-        args, kwargs = convert_inputs(self.upload, changes, own_copy(self.workload))
+        args, kwargs = convert_inputs(self.upload, changes, own_copy((load or self.loads[0]).call))
         changing = [*self.checker.state_of(run), *self.checker.written_inputs((args, kwargs))]
         if not changing:
             return partial(run, *args, **kwargs)
@@ -84,17 +94,37 @@ class Optimization:
     def time(
         self,
         run: Callable[..., Any],
-        changes: Sequence[InterfaceChange] = (),
-        own_threads: bool = False,
+        changes: Sequence[InterfaceChange],
+        load: Load,
+        own_threads: bool,
     ) -> Timing:
         """`run`, which may have a pool of its `own_threads`, against the upload."""
-        calls = [self.bind(self.checker.upload_module()), self.bind(run, changes)]
+        calls = [self.bind(self.checker.upload_module(), (), load), self.bind(run, changes, load)]
+        seconds = 1.5 if load.share else 0.1
         if own_threads:
-            return paired(*take_turns(calls, self.device, 1.5, is_open=is_unclear))
+            return paired(*take_turns(calls, self.device, seconds, is_open=is_unclear))
         # The check has warmed both up. An edge result's time here decides nothing.
         if self.target == "edge":
             return paired(*interleave(calls, self.device, 0.2, (3, 200), 0))
-        return paired(*interleave(calls, self.device, warmup=1, is_open=is_unclear))
+        return paired(*interleave(calls, self.device, seconds, warmup=1, is_open=is_unclear))
+
+    def time_the_mix(
+        self,
+        runs: Sequence[tuple[Callable[..., Any], Sequence[InterfaceChange]]],
+        seconds: float,
+        least: int,
+    ) -> list[list[float]]:
+        """For each of the runs, samples of the mean time of a call."""
+        mix = [load for load in self.loads if load.share]
+        by_load = [
+            take_turns([self.bind(*run, x) for run in runs], self.device, seconds / len(mix), least)
+            for x in mix
+        ]
+        shares = [load.share for load in mix]
+        return [
+            [math.sumprod(shares, times) for times in zip(*own, strict=False)]
+            for own in zip(*by_load, strict=True)
+        ]
 
 
 @dataclass
@@ -143,3 +173,21 @@ class Delivery:
     breakdown: Breakdown | None = None
     # Node name in `optimized.program` -> its partition or fusion group.
     groups: dict[str, str] = field(default_factory=dict)
+    workloads: list[TimedWorkload] = field(default_factory=list)
+
+    def timed(self, job: Optimization, run: Callable[..., Any], own_threads: bool = False) -> Self:
+        found = [
+            TimedWorkload(
+                sizes=sizes_in(load.call),
+                share=load.share,
+                timing=job.time(run, self.optimized.interface, load, own_threads),
+            )
+            for load in job.loads
+        ]
+        return replace(self, timing=found[0].timing, workloads=found if len(found) > 1 else [])
+
+    @property
+    def slower_elsewhere(self) -> str | None:
+        """Sizes outside the mix at which it is clearly slower than the upload."""
+        slower = (x for x in self.workloads if not x.share and x.timing.verdict == "slower")
+        return next((x.sizes for x in slower), None)

@@ -1,5 +1,7 @@
 """The default format: one file for stock PyTorch."""
 
+import math
+
 from graphlathe.backends.eager.build import stock_needs
 from graphlathe.catalog.rules import Kernels, Layout
 from graphlathe.catalog.runtimes import PLAIN
@@ -48,12 +50,16 @@ def _unless_as_fast(job: Optimization, grown: Delivery, leaner: Options) -> Deli
 
 def _timed(job: Optimization, optimized: Optimized) -> Delivery:
     job.progress("measure", 0.8)
-    timing = job.time(optimized.module(), optimized.interface)
     needs = stock_needs(optimized.program, job.device)
-    return Delivery(PLAIN, optimized.path, optimized, timing, optimized.verification, needs)
+    delivery = Delivery(PLAIN, optimized.path, optimized, None, optimized.verification, needs)
+    return delivery.timed(job, optimized.module())
 
 
 def _slower(delivery: Delivery) -> bool:
-    """Where timing cannot tell, the likelier answer counts."""
-    timing = delivery.timing
-    return timing is not None and timing.verdict != "no gain" and timing.speedup < 1 - NOISE
+    """On the mix, or at a size outside it. Where timing cannot tell, the likelier answer counts."""
+    assert delivery.timing
+    mix = [(x.share, x.timing) for x in delivery.workloads if x.share] or [(1, delivery.timing)]
+    before = [share * timing.before.median_ms for share, timing in mix]
+    slowdowns = [1 if timing.verdict == "no gain" else 1 / timing.speedup for _, timing in mix]
+    slower = sum(before) < (1 - NOISE) * math.sumprod(before, slowdowns)
+    return slower or bool(delivery.slower_elsewhere)

@@ -5,6 +5,7 @@ other settings and other forms of our graph, for the runtimes that are still in 
 """
 
 import logging
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,18 +14,18 @@ from operator import itemgetter
 import torch
 
 from graphlathe.backends.protocol import backend_of
-from graphlathe.catalog.runtimes import TORCH
+from graphlathe.catalog.runtimes import TORCH, Runtime
 from graphlathe.errors import Unsupported, VerificationFailed
+from graphlathe.ir.functional import stored_size
 from graphlathe.jobs import entries
 from graphlathe.jobs.entries import Entry, Recipe, describe
 from graphlathe.jobs.job import Delivery, Optimization
 from graphlathe.jobs.optimized import optimize_graph, unchanged
 from graphlathe.jobs.sealing import seal
 from graphlathe.jobs.variants import variants
-from graphlathe.report import Candidate
+from graphlathe.report import Breakdown, Candidate
 from graphlathe.timing import standings
 from graphlathe.timing.measure import latency
-from graphlathe.timing.turns import take_turns
 
 log = logging.getLogger("graphlathe")
 
@@ -35,33 +36,41 @@ _TIE_BREAK_SECONDS = 6
 
 
 def deliver_winner(job: Optimization) -> Delivery:
-    field = first_heat(job)
+    upload = the_upload(job)
+    field = [upload, *first_heat(job, job.entrants(), [upload])]
     return finish(job, field + second_heat(job, field, job.tuner.seconds_left))
 
 
-def first_heat(job: Optimization, plain: Sequence[Entry] = ()) -> list[Entry]:
-    """`plain` entries are finished .pt2 results. The upload in PyTorch always comes first."""
+def the_upload(job: Optimization) -> Entry:
+    """In PyTorch. It stands first in every field."""
     upload = Candidate(runtime=TORCH.name, graph="uploaded", max_error=0, build_seconds=0)
-    field, recipes = [Entry(upload, job.checker.upload_module()), *plain], []
-    for runtime in job.entrants():
-        if runtime is TORCH:
-            continue
+    return Entry(upload, job.checker.upload_module())
+
+
+def first_heat(
+    job: Optimization, runtimes: Sequence[Runtime], plain: Sequence[Entry]
+) -> list[Entry]:
+    """The `plain` entries, which PyTorch runs, have their memory measured meanwhile."""
+    out, recipes = [], []
+    for runtime in runtimes:
         try:
             runtime.require(job.device)
-            recipes += [Recipe(runtime, None)] * runtime.races_the_upload
+            recipes += [] if runtime.leads else [Recipe(runtime, None)]
             optimized = optimize_graph(job.quiet(), runtime)
             settings = backend_of(runtime).first_settings(job.tuner.seconds_left)
             recipes.append(Recipe(runtime, optimized, settings=settings))
         except (Unsupported, VerificationFailed) as error:
-            field.append(
-                Entry(Candidate(runtime=runtime.name, graph="optimized", failure=str(error)))
-            )
+            out.append(left_out(runtime, str(error)))
     job.progress("compile", 0.5)
-    return field + entries.build(job, recipes, [entry for entry in field if entry.run])
+    return out + entries.build(job, recipes, [entry for entry in plain if entry.run])
+
+
+def left_out(runtime: Runtime, reason: str) -> Entry:
+    return Entry(Candidate(runtime=runtime.name, graph="optimized", failure=reason))
 
 
 def second_heat(job: Optimization, field: Sequence[Entry], budget: float) -> list[Entry]:
-    ours = [entry for entry in field if entry.run and entry.recipe and entry.recipe.optimized]
+    ours = [e for e in field if e.run and e.recipe and e.optimized and not e.recipe.runtime.leads]
     if not ours or budget <= 0:
         return []
     job.progress("race", 0.7)
@@ -88,12 +97,16 @@ def finish(job: Optimization, field: Sequence[Entry]) -> Delivery:
     job.progress("measure", 0.85)
     _time(job, [entry for entry in field if entry.run], _SECONDS, least=5)
     winner = _break_ties(job, eligible)
+    for entry in field:
+        entry.run = entry.fresh = None  # Their threads and memory would disturb the last timing.
+    delivery = winner.finished or _bundle(job, winner)
+    while delivery.slower_elsewhere and len(eligible) > 1:
+        winner.candidate.failure = f"it is slower than the upload at {delivery.slower_elsewhere}"
+        eligible.remove(winner)
+        winner = min(eligible, key=lambda entry: statistics.median(_samples([entry])[0]))
+        delivery = winner.finished or _bundle(job, winner)
     winner.candidate.delivered = True
     log.info("the fastest is %s", describe(winner.candidate))
-    for entry in field:
-        entry.run = entry.reload = None
-        entry.fresh = entry.fresh if entry is winner else None
-    delivery = winner.finished or _bundle(job, winner)
     return replace(delivery, candidates=[entry.candidate for entry in field])
 
 
@@ -128,8 +141,8 @@ def _affordable(job: Optimization, leaders: list[Entry], budget: float) -> Itera
 def _time(
     job: Optimization, field: Sequence[Entry], seconds: float, least: int, extend: bool = False
 ) -> None:
-    calls = [job.bind(entry.run, entry.changes) for entry in field if entry.run]
-    for entry, samples in zip(field, take_turns(calls, job.device, seconds, least), strict=True):
+    runs = [(entry.run, entry.changes) for entry in field if entry.run]
+    for entry, samples in zip(field, job.time_the_mix(runs, seconds, least), strict=True):
         earlier = entry.candidate.latency if extend else None
         entry.candidate.latency = latency([*(earlier.samples_ms if earlier else ()), *samples])
 
@@ -139,22 +152,33 @@ def _samples(field: Sequence[Entry]) -> list[list[float]]:
 
 
 def _bundle(job: Optimization, winner: Entry) -> Delivery:
-    assert winner.recipe and winner.folder and winner.manifest
+    assert winner.recipe and winner.folder and winner.manifest and winner.reload
     optimized = winner.recipe.optimized or replace(unchanged(job, "it ran fastest"), notes=[])
-    delivery = seal(
-        job,
-        optimized,
-        winner.folder,
-        winner.manifest,
-        winner.fresh,
-        winner.recipe.exact_at_infinity,
-    )
-    inputs = torch.load(entries.inputs_of(winner.folder), weights_only=True)
-    delivery.breakdown = backend_of(winner.recipe.runtime).breakdown(winner.folder, inputs)
+    others = entries.on_other_runtimes(job, winner)
+    if others:
+        winner.manifest.details["also_passed"] = [other.candidate.runtime for other in others]
+    exact = all(x.recipe and x.recipe.fitting.exact_at_infinity for x in (winner, *others))
+    freshes = [other.fresh for other in others if other.fresh]
+    fresh = winner.reload().anew
+    delivery = seal(job, optimized, winner.folder, winner.manifest, fresh, exact, freshes)
+    delivery.breakdown = breakdown_of(winner)
+    size, before = sum(x.stat().st_size for x in winner.folder.iterdir()), stored_size(job.upload)
+    if delivery.breakdown and size > 1.1 * before + 2**20:
+        delivery.notes.append(
+            f"The bundle holds {size / 2**20:.0f} MiB, and the upload {before / 2**20:.0f}. Weights "
+            "are stored as the fastest kernels read them, which for Winograd's is larger."
+        )
     delivery.notes.append(f"The fastest candidate was {describe(winner.candidate)}.")
     if (asked := job.options.precision) not in ("original", winner.manifest.details["precision"]):
         delivery.notes.append(f"No {asked} candidate was both faster and within the budget.")
     return delivery
+
+
+def breakdown_of(entry: Entry) -> Breakdown | None:
+    if not (entry.recipe and entry.folder and entry.manifest):
+        return None
+    inputs = torch.load(entries.inputs_of(entry.folder), weights_only=True)
+    return backend_of(entry.recipe.runtime).breakdown(entry.folder, inputs)
 
 
 def _no_result(field: Sequence[Entry]) -> Exception:

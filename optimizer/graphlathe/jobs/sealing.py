@@ -1,5 +1,6 @@
 """Finishes a bundle, then checks and times it as a user would load it."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -21,24 +22,29 @@ def seal(
     manifest: Manifest,
     fresh: Factory | None,
     exact_at_infinity: bool = True,
+    others: Sequence[Factory] = (),
 ) -> Delivery:
     """`fresh` gives the bundle in its initial state, unless PyTorch runs all of it.
 
     It is `exact_at_infinity` unless an operator in it is known to mistreat NaN or infinities.
+    `others` give it on the further runtimes that a caller may choose.
     """
     changes, precision = optimized.interface, manifest.details.get("precision", optimized.precision)
+
+    def agrees(number: float, index: int) -> bool:
+        tries = partial(job.checker.agrees_on, number, index, changes=changes, precision=precision)
+        return exact_at_infinity and all(tries(each) for each in (fresh, *others) if each)
+
     if fresh:
-        tries = partial(job.checker.agrees_on, factory=fresh, changes=changes, precision=precision)
-        agrees = tries if exact_at_infinity else lambda number, index: False
         manifest.signature = with_refusals(job.checker, manifest.signature, agrees)
     write_manifest(folder, manifest)
     loaded = load(folder)
     assert isinstance(loaded, Bundle)
     verification = _check(job, optimized, loaded.on_tensors.anew, precision)
-    timing = job.time(loaded.on_tensors.anew(), changes, own_threads=fresh is not None)
-    return Delivery(
-        manifest.format, folder, optimized, timing, verification, manifest.needs.lines()
+    delivery = Delivery(
+        manifest.format, folder, optimized, None, verification, manifest.needs.lines()
     )
+    return delivery.timed(job, loaded.on_tensors.anew(), own_threads=fresh is not None)
 
 
 def _check(job: Optimization, optimized: Optimized, fresh: Factory, precision: str) -> Verification:

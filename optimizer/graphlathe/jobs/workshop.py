@@ -72,12 +72,9 @@ class _Step(BaseModel):
 
 
 def fulfil(
-    conversions: Sequence[Conversion], custom_ops: Sequence[str] = (), alone: bool = False
+    conversions: Sequence[Conversion], custom_ops: Sequence[str] = ()
 ) -> list[list[Outcome]]:
-    """For each conversion, the outcome of each run, with its own time and failure included.
-
-    `alone` is for conversions that time kernels, and so need the machine to themselves.
-    """
+    """For each conversion, the outcome of each run, with its own time and failure included."""
     if not conversions:
         return []
     threads = torch.get_num_threads()
@@ -98,7 +95,11 @@ def fulfil(
     env |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryFile() as output:
         with closing(ForkServer(command, env, stderr=output)) as server, suppress(ServerDied):
-            _work(server, [*steps], 1 if alone else _room_for(conversions, on_gpu))
+            # Those that time kernels need the machine to themselves.
+            tuning = [step for step in steps if "autotune" in step.conversion.settings]
+            others = [step for step in steps if step not in tuning]
+            _work(server, tuning, 1)
+            _work(server, others, _room_for(conversions, on_gpu))
         output.seek(max(0, output.tell() - 20_000))
         log.debug("%s", output.read().decode(errors="replace"))
 

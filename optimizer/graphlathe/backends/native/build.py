@@ -29,7 +29,7 @@ from graphlathe.support.collector import collector_paused
 class _Everything(Table):
     """An operator has a kernel that is tested against PyTorch, or else runs in PyTorch."""
 
-    divides_exactly = True
+    divides_exactly = survives_any_index = True
 
     def trust(self, node: Node) -> Trust:
         return Trust.AGREES
@@ -65,7 +65,7 @@ def write_files(
     program: ExportedProgram, folder: Path, isa: InstructionSet, settings: Details
 ) -> None:
     with torch.no_grad(), collector_paused():
-        division = divide(program, isa, settings.get("custom_ops", []))
+        division = divide(program, isa, settings.get("custom_ops", []), settings.get("writes", []))
         seconds = settings.get("autotune", 0)
         choices = tuned_choices(division.portions, isa, seconds) if seconds else {}
         compiled = compile_all(division.portions, isa, choices)

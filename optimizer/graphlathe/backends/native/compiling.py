@@ -47,7 +47,7 @@ def compile_all(
 ) -> Compiled:
     compiled = Compiled(Module(isa), [], {})
     for portion in portions:
-        routine = lower(portion.graph, isa, portion.symbols, choices)
+        routine = lower(portion.graph, isa, portion.symbols, choices, portion.in_place)
         compiled.sites |= routine.sites
         steps = routine.steps
         steps = chained(steps, isa, torch.get_num_threads()) if depth_first else steps
@@ -62,7 +62,13 @@ def _describe(portion: Portion, linked: Linked) -> Function:
         sizes=portion.sizes,
         tuned_sizes=list(map(graph.tuned, portion.symbols)),
         inputs=[_port(node) if is_tensor(node) else None for node in graph.inputs],
-        outputs=list(map(_port, operand(graph.output))),
+        outputs=[
+            _port(node).model_copy(
+                update={"shape": [0], "order": [0]} if at in portion.in_place else {}
+            )
+            for at, node in enumerate(operand(graph.output))
+        ],
+        in_place=portion.in_place,
         kernels=[
             Kernel(
                 name=step.name,

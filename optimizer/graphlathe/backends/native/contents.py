@@ -36,6 +36,9 @@ class Function(BaseModel):
     tuned_sizes: list[int]
     inputs: list[Port | None] = Field(description="None for a number, which only gives a size.")
     outputs: list[Port]
+    in_place: dict[int, int] = Field(
+        description="Outputs that are left empty, each with the input that is updated instead."
+    )
     kernels: list[Kernel]
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import sympy
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from graphlathe.backends.native.code.targets import InstructionSet
 from graphlathe.backends.native.contents import WHOLE
@@ -17,7 +18,7 @@ from graphlathe.bundles.traced import input_symbols
 from graphlathe.bundles.wiring import Step, Wiring
 from graphlathe.ir.cost import flops
 from graphlathe.ir.graph import Graph
-from graphlathe.ir.nodes import module_path, operand, operator_name
+from graphlathe.ir.nodes import module_path, operand, operator_name, short_name, tensors_in
 from graphlathe.partition import pieces
 from graphlathe.partition.flow import Flow, symbols_in
 from graphlathe.partition.plan import counted, split
@@ -30,6 +31,8 @@ class Portion:
 
     name: str
     graph: Graph
+    # The outputs that are made by changing a few entries of an input, with that input.
+    in_place: dict[int, int] = field(default_factory=dict)
 
     @cached_property
     def sizes(self) -> dict[str, Symbol]:
@@ -51,7 +54,10 @@ class Division:
 
 
 def divide(
-    program: ExportedProgram, isa: InstructionSet, custom_ops: Sequence[str] = ()
+    program: ExportedProgram,
+    isa: InstructionSet,
+    custom_ops: Sequence[str],
+    writes: Sequence[Sequence[int]],
 ) -> Division:
     graph = pieces.open_flat(program, {})
     whole, samples = Portion(WHOLE, graph), program.example_inputs[0]
@@ -72,7 +78,20 @@ def divide(
     simplify_for(graph, refused)
     flow = Flow(graph)
     lacking = {node: reason for node in flow.operators if (reason := refused(node))}
-    return _with_fallbacks(program, flow, lacking, custom_ops) if lacking else Division([whole])
+    if lacking:
+        return _with_fallbacks(program, flow, lacking, custom_ops)
+    results = operand(graph.output)
+    whole.in_place = {at: to for at, to in writes if _updates(results[at], graph.inputs[to])}
+    return Division([whole])
+
+
+def _updates(result: Node, given: Node) -> bool:
+    """As a cache is filled. Nothing else may read what was there."""
+    readers = [reader for reader in given.users if tensors_in(reader)]
+    only = readers == [result] and short_name(result) in ("index_copy", "index_put")
+    operands: list[Node] = []
+    map_arg(result.args, operands.append)
+    return only and operands[0] is given and given not in operands[1:]
 
 
 def _with_fallbacks(

@@ -135,6 +135,8 @@ class NativeCall(ArrayCall):
         ]
         addresses = [inputs[index].data_ptr() for index in self._tensors]
         self._run(self._pointers(*addresses, *[x.data_ptr() for x in results]), sizes)
+        for output, given in self._function.in_place.items():
+            results[output] = inputs[given]
         return results
 
     def on_arrays(self, inputs: list[Any]) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """Attention in one kernel.
 
 Each lane holds a query, so the softmax needs no sum across lanes, keys and values are read where
-they lie, and a head may have any size.
+they lie, and a head may have any size. Queries too few for that, as in decoding, go one by one.
 """
 
 import math
@@ -18,7 +18,14 @@ from graphlathe.backends.native.kernels.general import transpose
 from graphlathe.backends.native.kernels.step import Part, Sink, Step
 from graphlathe.backends.native.kernels.tile import Tile
 from graphlathe.backends.native.kernels.writer import Writer
-from graphlathe.backends.native.tensors.indices import Index, larger, rounded_up, smaller, tuned
+from graphlathe.backends.native.tensors.indices import (
+    Index,
+    counters_of,
+    larger,
+    rounded_up,
+    smaller,
+    tuned,
+)
 from graphlathe.backends.native.tensors.tensor import Tensor
 
 
@@ -43,11 +50,19 @@ def attention(spec: Attention, isa: InstructionSet, sink: Sink) -> Step:
     vectors = min(range(min(most, needed), 1, -1), key=lambda each: needed % each == 1, default=1)
     tile = Tile.tallest(isa, vectors if isinstance(count, int) else 2)
     tile = Tile(min(tile.height, 8), tile.vectors, tile.lanes)
+    one_by_one = spec.keys.runs_along(-1) and spec.values.runs_along(-1)
+    one_by_one &= not isinstance(count, int) or count < isa.lanes // 2
 
     def write(code: Writer, part: Part) -> None:
         with code.each(part.first_row, part.end_row, heads) as head:
-            body = partial(_block, code, spec, tile, sink, part.scratch, head)
-            tiles.each_panel(code, tile, count, part.first_column, part.end_column, body)
+            few = one_by_one and code.holds(count, isa.lanes // 2)
+            if few is not False:
+                with code.when(few), code.each(0, count) as query:
+                    _one_query(code, spec, sink, part.scratch, head, query)
+            if few is not True:
+                with code.when(few is False or ~few):
+                    body = partial(_block, code, spec, tile, sink, part.scratch, head)
+                    tiles.each_panel(code, tile, count, part.first_column, part.end_column, body)
 
     return Step(
         "attention",
@@ -58,6 +73,80 @@ def attention(spec: Attention, isa: InstructionSet, sink: Sink) -> Step:
         work=heads * rounded_up(count, isa.lanes) * (length + 8) * (depth + features + 16),
         scratch=(depth + length + features + isa.lanes) * tile.width,
     )
+
+
+def _weight(score: Value, shift: Value) -> Value:
+    return maths.exp2_below_one((score - shift) * math.log2(math.e))
+
+
+def _shift(top: Value) -> Value:
+    """A query whose keys are all hidden gets zeros."""
+    return (top > -math.inf).choose(top, 0)
+
+
+def _one_query(
+    code: Writer, spec: Attention, sink: Sink, scratch: Value, head: Index, query: Index
+) -> None:
+    depth, (_, length, features), lanes = spec.queries.shape[2], spec.values.shape, code.lanes
+    seen = code.bind(code.index(smaller(length, query + 1)), length + 1) if spec.causal else length
+    scores = code.address(scratch, rounded_up(depth, lanes) * lanes)
+    code.vectors(
+        depth,
+        lambda run: code.write(
+            scratch, run, code.evaluate(spec.queries[head, query, run]) * spec.scale
+        ),
+    )
+    with code.each(0, seen, length) as key:
+        dot = code.variable(0, code.vector)
+
+        def add_products(run: Index) -> None:
+            own = code.evaluate(spec.keys[head, key, run])
+            dot.value = _present(code, run, code.read(scratch, run) * own, 0) + dot.value
+
+        code.vectors(depth, add_products)
+        code.store(code.address(scores, key), maths.across_lanes(dot.value, add))
+    top, total = code.variable(-math.inf, code.vector), code.variable(0, code.vector)
+
+    def add_the_mask(run: Index) -> None:
+        score = code.read(scores, run)
+        score = score + code.evaluate(spec.mask[head, query, run]) if spec.mask else score
+        code.write(scores, run, score)
+        top.value = top.value.at_least(_present(code, run, score, -math.inf))
+
+    code.vectors(seen, add_the_mask)
+    shift = _shift(maths.across_lanes(top.value, Value.at_least))
+
+    def weigh(run: Index) -> None:
+        weight = _weight(code.read(scores, run), shift)
+        code.write(scores, run, weight)
+        total.value = total.value + _present(code, run, weight, 0)
+
+    code.vectors(seen, weigh)
+    whole = maths.across_lanes(total.value, add)
+    factor, tile = whole.equals(0).choose(0, 1 / whole), Tile(1, 8, lanes)
+
+    def mix(panel: Index, vectors: int) -> None:
+        full = features % tile.width == 0 or (isinstance(features, int) and features % lanes == 0)
+        runs = [code.run(panel * tile.width + at * lanes, features, full) for at in range(vectors)]
+        sums = [code.variable(0, code.vector) for _ in runs]
+        tiles.plain_sums(
+            code,
+            [sums],
+            0,
+            [seen],
+            lambda _, at: code.read(scores, at[0]),
+            lambda vector, at: code.evaluate(spec.values[head, at[0], runs[vector]]),
+        )
+        for run, own in zip(runs, sums, strict=True):
+            sink(code, [head, query, run], own.value * factor)
+
+    tiles.each_panel(code, tile, features, 0, rounded_up(features, tile.width), mix)
+
+
+def _present(code: Writer, run: Index, value: Value, otherwise: float) -> Value:
+    """In the lanes that count."""
+    mask = code.mask(next(iter(counters_of(run))))
+    return value if mask is None else mask.choose(value, otherwise)
 
 
 def _block(
@@ -137,18 +226,14 @@ def _block(
         queries,
         keep_scores,
     )
-    # A query whose keys are all hidden gets zeros.
-    shifts = [(top.value > -math.inf).choose(top.value, 0) for top in tops]
+    shifts = [_shift(top.value) for top in tops]
     sums = [code.variable(0, code.vector) for _ in range(vectors)]
 
     def weigh(keys: Sequence[Index]) -> None:
         with code.side_by_side():
             for at, (shift, total) in enumerate(zip(shifts, sums, strict=True)):
                 places = [slot(scores, key, at) for key in keys]
-                weights = [
-                    maths.exp2_below_one((code.load(x, code.vector) - shift) * math.log2(math.e))
-                    for x in places
-                ]
+                weights = [_weight(code.load(x, code.vector), shift) for x in places]
                 for place, weight in zip(places, weights, strict=True):
                     code.store(place, weight)
                 total.value = total.value + reduce(add, weights)

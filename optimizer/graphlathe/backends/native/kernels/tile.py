@@ -64,7 +64,8 @@ class Tile:
         """Enough to cover that many rows or, unless `exact`, any part of them."""
         if isinstance(rows, int) and exact:
             return sorted({min(self.height, rows), rows % self.height} - {0}, reverse=True)
-        return sorted({self.height, min(4, self.height // 2), 1} - {0}, reverse=True)
+        shorter = (4, 2) if exact else (min(4, self.height // 2),)
+        return sorted({self.height, 1, *(h for h in shorter if 0 < h < self.height)}, reverse=True)
 
     def panel_size(self, depth: int) -> int:
         return (depth + 2 * self.paired) * self.width

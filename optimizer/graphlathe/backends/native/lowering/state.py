@@ -19,7 +19,7 @@ from graphlathe.backends.native.tensors.expressions import Buffer, number
 from graphlathe.backends.native.tensors.indices import Index, Size
 from graphlathe.backends.native.tensors.tensor import Indices, Place, Tensor
 from graphlathe.ir.graph import Decline, Graph
-from graphlathe.ir.nodes import constant, module_path, shape
+from graphlathe.ir.nodes import constant, module_path, shape, short_name
 from graphlathe.support import torch_private as private
 
 TYPES = {
@@ -27,6 +27,7 @@ TYPES = {
     **{torch.int64: I64, torch.int32: I32, torch.int16: I16, torch.int8: I8},
 }
 Option = TypeVar("Option")
+_LARGE_TABLE = 2**14
 
 
 @dataclass
@@ -79,6 +80,8 @@ class State:
         # The names of each site's options.
         self.sites: dict[str, list[str]] = {}
         self.node: Node | None = None
+        # The nodes that may write into their first operand, with its place.
+        self.overwrites: dict[Node, Place] = {}
         # The site of the node at hand. Copies that its option needs count towards its time.
         self.site: str | None = None
         self._sizes: dict[Any, Index] = {
@@ -158,7 +161,27 @@ class State:
 
     def known(self, node: Node) -> Tensor | None:
         held = constant(node)
-        return None if held is None else self.constant(held)
+        if held is None:
+            return None
+        readers = {short_name(reader) for reader in node.users}
+        tied = readers == {"embedding", "linear"} and held.numel() > _LARGE_TABLE
+        return self._tied(held) if tied and held.dtype == torch.float32 else self.constant(held)
+
+    def _tied(self, table: torch.Tensor) -> Tensor:
+        """Stored once, with a vector of its rows side by side, as a product reads them."""
+        (rows, depth), lanes = table.shape, self.isa.lanes
+
+        def blocks() -> torch.Tensor:
+            return (
+                torch.nn.functional.pad(table, (0, 0, 0, -rows % lanes))
+                .reshape(-1, lanes, depth)
+                .mT
+            )
+
+        shape = -(-rows // lanes), depth, lanes
+        buffer = Buffer("table", F32, math.prod(shape), "weight", data=blocks)
+        stored = Place.dense(buffer, shape, range(3)).tensor
+        return stored.view(table.shape, lambda at: [at[0] // lanes, at[1], at[0] % lanes])
 
     def allocate(self, shape: Indices, kind: Type, order: Sequence[int]) -> Place:
         name = self.node.name if self.node else "copy"

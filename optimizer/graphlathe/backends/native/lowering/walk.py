@@ -16,7 +16,14 @@ from graphlathe.backends.native.code.values import F32, Value
 from graphlathe.backends.native.kernels.general import is_slow
 from graphlathe.backends.native.kernels.step import Sink, Step
 from graphlathe.backends.native.kernels.writer import Writer
-from graphlathe.backends.native.lowering import images, layers, pointwise, reductions, views
+from graphlathe.backends.native.lowering import (
+    images,
+    layers,
+    lookups,
+    pointwise,
+    reductions,
+    views,
+)
 from graphlathe.backends.native.lowering.epilogues import can_follow, epilogues, followed
 from graphlathe.backends.native.lowering.state import LOWERINGS, TYPES, Pending, State
 from graphlathe.backends.native.tensors.expressions import Buffer
@@ -41,7 +48,7 @@ from graphlathe.ir.nodes import (
 from graphlathe.support.strides import axis_order, is_dense
 
 # They register their lowerings.
-__all__ = ["images", "layers", "pointwise", "reductions"]
+__all__ = ["images", "layers", "lookups", "pointwise", "reductions"]
 _DEEPEST = 24
 # A concatenation of more parts is always stored.
 _MOST_CHOSEN_PARTS = 3
@@ -64,9 +71,10 @@ def lower(
     graph: Graph,
     isa: InstructionSet,
     symbols: Sequence[sympy.Symbol],
-    choices: Mapping[str, int] = {},
+    choices: Mapping[str, int],
+    in_place: Mapping[int, int],
 ) -> Routine:
-    walk = _Walk(graph, isa, symbols, choices)
+    walk = _Walk(graph, isa, symbols, choices, in_place=in_place)
     for node in graph.nodes:
         walk.node, walk.site = node, None
         walk.visit(node)
@@ -105,7 +113,9 @@ def refusal(
 
 
 class _Walk(State):
-    def __init__(self, graph: Graph, *settings: Any, plans: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, *settings: Any, plans: bool = True, in_place: Mapping[int, int] = {}
+    ) -> None:
         super().__init__(graph, *settings)
         self.values: dict[Node, Any] = {}
         # Where nodes have been stored, and where they had best be.
@@ -117,12 +127,16 @@ class _Walk(State):
         self._fused: set[Node] = set()
         self._outputs: list[Place] = []
         given = [node for node in graph.inputs if is_tensor(node)] if plans else []
+        inputs: dict[Node, Place] = {}
         for place, node in enumerate([*given, *(operand(graph.output) if plans else ())]):
             sizes, home = self.shape(node), "input" if place < len(given) else "output"
             buffer = Buffer(node.name, TYPES[dtype(node)], math.prod(sizes), home, place)
             dense = Place.dense(buffer, sizes, order_of(node))
             if home == "input":
-                self.values[node] = dense.tensor
+                self.values[node], inputs[node] = dense.tensor, dense
+            elif len(self._outputs) in in_place:
+                self.overwrites[node] = inputs[operand(node)]
+                self._outputs.append(self.overwrites[node])
             else:
                 self._outputs.append(dense)
                 self._want_as_output(node, dense, tuple(order_of(node)))

@@ -18,6 +18,7 @@ from graphlathe.backends.native.tensors.indices import rounded_up, tuned
 
 # A thread is worth waking for about this many vector instructions.
 _TASK = 6000
+_FEW_ROWS = 64
 
 
 @dataclass
@@ -80,13 +81,19 @@ class Module:
         thread, task, tasks = (code.parameter(I64) for _ in range(3))
         rows, columns = code.index(step.rows), code.index(step.columns)
         units = (rows + (step.row_unit - 1)) // step.row_unit
-        lead, other = (columns, units) if step.by_columns else (units, columns)
+        by_columns = code.value(step.by_columns, BOOL)
+        if step.row_unit > 1 and not isinstance(step.rows, int):
+            # Few rows wait for the weights, which each thread should then read a part of.
+            usual = tuned(step.rows)
+            by_columns = rows < (
+                max(2 * usual, _FEW_ROWS) if step.by_columns else min(usual, _FEW_ROWS)
+            )
+        lead, other = by_columns.choose(columns, units), by_columns.choose(units, columns)
         led = tasks.at_most(lead).at_least(1)
         rest = (tasks // led).at_most(other).at_least(1)
         shares = [(lead, task // rest, led), (other, task % rest, rest)]
-        (down, across) = [(n * at // of, n * (at + 1) // of) for n, at, of in shares][
-            :: -1 if step.by_columns else 1
-        ]
+        first, second = [(n * at // of, n * (at + 1) // of) for n, at, of in shares]
+        down, across = map(by_columns.choose, second, first), map(by_columns.choose, first, second)
         with code.when((task < led * rest) & (rows > 0) & (columns > 0)):
             ends = [(end * step.row_unit).at_most(rows) for end in down]
             scratch = code.get(Field.SCRATCH, POINTER).offset(
