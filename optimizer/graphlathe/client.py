@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, Self
 from urllib.parse import quote
 from uuid import uuid4
 
@@ -22,8 +22,6 @@ from graphlathe.report import Report
 from graphlathe.resources import SINGLE_FILE_FORMATS, Job, Page, Problem, StoredFile, Upload, Worker
 from graphlathe.support.aliases import Progress, StrPath
 from graphlathe.support.files import check_output, replacing, sha256_of
-
-T = TypeVar("T")
 
 _CHUNK = 2**20
 _PIECE = 64 * _CHUNK  # Of an upload, in one request. Proxies often cap a request at 100 MB.
@@ -284,7 +282,7 @@ class Client:
 
         return self._retrying(once)
 
-    def _retrying(self, attempt: Callable[[], T], position: Callable[[], int] = int) -> T:
+    def _retrying[T](self, attempt: Callable[[], T], position: Callable[[], int] = int) -> T:
         """Repeat `attempt` through passing failures. Time runs anew whenever `position` moves."""
         deadline, reached, pause = 0.0, -1, 0.0
         while True:

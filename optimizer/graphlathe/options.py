@@ -53,7 +53,7 @@ class Workload(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     shapes: Shapes
-    weight: float = Field(1, gt=0, le=1e12, description="How often, beside the others.")
+    weight: float = Field(default=1, gt=0, le=1e12, description="How often, beside the others.")
 
 
 class Options(BaseModel):

@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -11,7 +11,6 @@ from graphlathe.options import Options
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE = ("queued", "running")
 Label = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^\x00-\x1f\x7f]+$")]
-Item = TypeVar("Item")
 # A result in any other format is a bundle, which travels as a zip.
 SINGLE_FILE_FORMATS = ("pt2", "tflite", "pte")
 
@@ -28,7 +27,7 @@ class Problem(BaseModel):
     message: str = Field(description="The cause, for people.")
 
 
-class Page(BaseModel, Generic[Item]):
+class Page[Item](BaseModel):
     items: list[Item] = Field(description="Newest first.")
     next: str | None = Field(description="The `cursor` of the next page, if there is one.")
 

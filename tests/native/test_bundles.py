@@ -45,7 +45,8 @@ def test_the_report_times_each_kernel_and_a_few_sizes(result):
 def test_it_runs_on_arrays_without_torch(result):
     x = images(3)
     script = (
-        "import sys; sys.modules.update(dict.fromkeys(['torch', 'scipy', 'sympy', 'httpx', 'jinja2']))\n"
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['torch', 'scipy', 'sympy', 'httpx', 'jinja2']))\n"
         "import graphlathe, numpy\n"
         f"x = numpy.array({x.tolist()}, 'float32', order='F')\n"
         f"print(graphlathe.load({str(result.path)!r}, threads=2)(x).tolist())"
@@ -116,7 +117,7 @@ class Decoder(nn.Module):
 
     def forward(self, ids, places):
         x = self.table(ids).unflatten(2, (2, 12)).transpose(1, 2)
-        self.keys.index_copy_(2, places, x)
+        self.keys.index_copy_(2, places.clamp(max=99), x)
         seen = torch.arange(20) <= places[:, None]
         mixed = F.scaled_dot_product_attention(x, self.keys, self.keys, seen)
         return F.linear(mixed.transpose(1, 2).flatten(2), self.table.weight)

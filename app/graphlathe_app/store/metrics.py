@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any, get_args
 
+from pydantic import BaseModel
 from sqlalchemy import (
     BigInteger,
     Column,
@@ -30,7 +31,7 @@ from sqlalchemy import (
 )
 
 from graphlathe.report import Report
-from graphlathe.resources import Item, Page, Status
+from graphlathe.resources import Page, Status
 from graphlathe_app.errors import InvalidRequest
 from graphlathe_app.service import Service
 from graphlathe_app.store import paging
@@ -245,7 +246,9 @@ def _bad_cursor() -> InvalidRequest:
     return InvalidRequest("cursor: give the `next` of an earlier page of the same query")
 
 
-def page(connection: Connection, query: Query, kind: type[Item], asked: Paged) -> Page[Item]:
+def page[Item: BaseModel](
+    connection: Connection, query: Query, kind: type[Item], asked: Paged
+) -> Page[Item]:
     """One page of an aggregate. Its cursor counts the groups already given."""
     if not re.fullmatch("[0-9]{1,9}", cursor := asked.cursor or "0"):
         raise _bad_cursor()

@@ -146,14 +146,16 @@ def _without_objects(value: Any) -> Any:
 
 
 def _check_plain(root: Any, limits: Limits) -> None:
-    pending = [(root, 0)]
+    pending: list[tuple[Any, int]] = [(root, 0)]
     # A pickle can name one list many times, so its size does not bound the walk.
     for _ in range(_MAX_VALUES):
         if not pending:
             return
         value, depth = pending.pop()
         limits.check("nesting", depth)
-        value = _fields(value) if isinstance(value, _Inert) else value
+        if isinstance(value, _Inert):
+            pending.append((_fields(value), depth))
+            continue
         kind = type(value)
         if kind in (torch.Tensor, torch.nn.Parameter, OrderedDict):
             vars(value).clear()  # a pickle can set attributes, and so hide methods

@@ -1,4 +1,4 @@
-"""Stand-ins for the classes of inputs and outputs, such as Hugging Face's, whose modules are not imported.
+"""Stand-ins for classes among inputs and outputs, whose modules are not imported.
 
 A file must never choose what gets imported. A stand-in saves under the real class's name, and
 gives way to the real class as soon as that is registered.

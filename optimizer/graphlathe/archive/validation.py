@@ -1,5 +1,6 @@
 """Decide, without torch and without reading the weights, whether an archive is safe to load."""
 
+import json
 import math
 import re
 from collections import Counter
@@ -239,13 +240,15 @@ def _check_calls(module: schema.GraphModule, limits: Limits) -> None:
                     for _, _, depth in grammar.containers(spec):
                         limits.check("nesting", depth)
         for kind, context, depth in grammar.containers(root["in_spec"]):
-            if kind not in PLAIN_CONTAINERS:
-                raise ValueError(
-                    f"an input is a {kind[:200]}; pass tensors in tuples, lists and dicts instead"
-                )
-            if depth <= 2:  # the keyword arguments, whose names become source code
+            if kind == "collections.namedtuple":
+                raise ValueError("an input is a named tuple; pass a plain tuple or a dict instead")
+            # The names of keyword arguments and of a class's fields become source code.
+            if depth <= 2:
                 for key in context if isinstance(context, list) else [context] * bool(context):
                     grammar.identifier(str(key))
+            elif kind not in PLAIN_CONTAINERS:
+                for key in re.findall(r'"((?:[^"\\]|\\.)*)"', json.dumps(context)):
+                    grammar.identifier(key)
     except ValueError as error:
         raise InvalidProgram(
             f"The program's inputs or outputs cannot be loaded: {error}."

@@ -29,7 +29,7 @@ class Bundle:
     def __init__(self, call: FlatCall, folder: Path, signature: Signature) -> None:
         self._call, self._folder, self._signature = call, folder, signature
         self._on_arrays = _OnArrays.of(call, signature)
-        if self._on_arrays is None or "torch" in sys.modules:
+        if self._on_arrays is None or sys.modules.get("torch"):
             assert self.on_tensors  # So that a fault shows on loading, and the first call is quick.
 
     @cached_property

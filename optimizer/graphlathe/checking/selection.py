@@ -22,7 +22,7 @@ _OTHER_SIZES = 3
 
 
 class Load(NamedTuple):
-    """A call that results are timed on. With no `share` of the mix, they only must not be slower."""
+    """A call that results are timed on. With no `share` of the mix, they only must not lose."""
 
     call: Call
     share: float

@@ -1,6 +1,6 @@
 """What passes note on nodes. A mark reads as a mapping from nodes, and is copied with its node."""
 
-from typing import TYPE_CHECKING, Generic, TypedDict, TypeVar
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 from torch.export.graph_signature import InputSpec, OutputSpec
@@ -11,10 +11,8 @@ from graphlathe.support.strides import Order
 if TYPE_CHECKING:
     from graphlathe.ir.graph import Graph
 
-T = TypeVar("T")
 
-
-class Mark(Generic[T]):
+class Mark[T]:
     def __init__(self, name: str) -> None:
         self._key = f"graphlathe {name}"
 

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 import torch
@@ -21,7 +21,7 @@ from graphlathe.support.torch_private import (
 )
 
 aten = torch.ops.aten
-Size: TypeAlias = int | sympy.Expr
+type Size = int | sympy.Expr
 
 # Operators from elsewhere may have effects or read strides, so they are never moved or dropped.
 KNOWN_NAMESPACES = {"aten", "prims", "mkldnn", "quantized_decomposed", "torchvision"}

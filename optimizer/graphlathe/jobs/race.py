@@ -165,8 +165,8 @@ def _bundle(job: Optimization, winner: Entry) -> Delivery:
     size, before = sum(x.stat().st_size for x in winner.folder.iterdir()), stored_size(job.upload)
     if delivery.breakdown and size > 1.1 * before + 2**20:
         delivery.notes.append(
-            f"The bundle holds {size / 2**20:.0f} MiB, and the upload {before / 2**20:.0f}. Weights "
-            "are stored as the fastest kernels read them, which for Winograd's is larger."
+            f"The bundle holds {size / 2**20:.0f} MiB, and the upload {before / 2**20:.0f}. "
+            "Weights are stored as the fastest kernels read them, which for Winograd's is larger."
         )
     delivery.notes.append(f"The fastest candidate was {describe(winner.candidate)}.")
     if (asked := job.options.precision) not in ("original", winner.manifest.details["precision"]):

@@ -12,10 +12,11 @@ from torch.fx import Node
 from graphlathe.backends.native.code.values import F32, Value
 from graphlathe.backends.native.kernels.step import Sink
 from graphlathe.backends.native.kernels.window import Window, window
+from graphlathe.backends.native.lowering.lookups import position_in
 from graphlathe.backends.native.lowering.pointwise import float_function
 from graphlathe.backends.native.lowering.reductions import mean, reduced
 from graphlathe.backends.native.lowering.state import Pending, State, lowers
-from graphlathe.backends.native.lowering.views import padded, position_in
+from graphlathe.backends.native.lowering.views import padded
 from graphlathe.backends.native.tensors.expressions import (
     MAXIMUM,
     SUM,

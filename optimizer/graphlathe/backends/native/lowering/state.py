@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import sympy
 import torch
@@ -26,7 +26,6 @@ TYPES = {
     **{torch.float32: F32, torch.bool: BOOL, torch.uint8: U8},
     **{torch.int64: I64, torch.int32: I32, torch.int16: I16, torch.int8: I8},
 }
-Option = TypeVar("Option")
 _LARGE_TABLE = 2**14
 
 
@@ -216,7 +215,7 @@ class State:
         """The axis that steps through memory, if the node is an output."""
         return None
 
-    def choose(self, site: str, options: Sequence[Option]) -> Option:
+    def choose[Option](self, site: str, options: Sequence[Option]) -> Option:
         """The first is the cost model's."""
         self.site, self.sites[site] = site, list(map(str, options))
         return options[min(self._choices.get(site, 0), len(options) - 1)]

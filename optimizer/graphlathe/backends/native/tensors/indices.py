@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakValueDictionary
 
 _SERIALS = count()
@@ -114,7 +114,7 @@ class Sum:
         return _divided(other, self)[1]
 
 
-Index: TypeAlias = int | Sum
+Index = int | Sum
 
 
 def terms_of(index: Index) -> dict[Product, int]:
