@@ -72,7 +72,7 @@ class Options(BaseModel):
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads to tune for.")
     shapes: Shapes = Field({}, description="Shape to tune for, by the name of a dynamic input.")
     workloads: list[Workload] = Field(
-        [], max_length=16, description="In place of `shapes`: several, each with a `weight`."
+        [], max_length=16, description="A mix of sizes to choose for, each with a `weight`."
     )
     tolerance: float | None = Field(
         None, ge=0, description="Allowed error, as a share of an output's largest magnitude."

@@ -10,7 +10,7 @@ import torch
 import graphlathe
 from graphlathe import Options, Report
 from graphlathe.catalog import rules
-from graphlathe_cli.optimize import optimize
+from graphlathe_cli.optimize import _parse_shapes, optimize
 from tests.dashboard.samples import SPLIT, make_report
 
 
@@ -49,7 +49,8 @@ def test_optimize_writes_a_result_and_its_reports(run, net, exported):
 
 
 def test_every_option_has_a_flag_and_only_given_ones_are_passed(run, net, engine):
-    assert set(Options.model_fields) <= set(inspect.signature(optimize).parameters)
+    # Several --shape flags make the workloads.
+    assert set(Options.model_fields) - {"workloads"} <= set(inspect.signature(optimize).parameters)
     flags = """--dry-run --accelerator example-npu --unsupported aten.sort --unsupported head
         --tolerance 0 --shape x=2x3 --shape y=[4] --shuffle-input x --partitioner greedy"""
     assert run("optimize", net, *flags.split()).code == 0
@@ -170,3 +171,10 @@ def test_compare_takes_report_files(run):
     for name, milliseconds in (("a.json", 4), ("b.json", 5)):
         Path(name).write_text(make_report(milliseconds).model_dump_json())
     assert "4 ms 5 ms +25%" in " ".join(run("compare", "a.json", "b.json").out.split())
+
+
+def test_repeated_shapes_make_a_weighted_mix():
+    flags = ["ids=1,8@3", "mask=1x8", "mask=4,64", "ids=4,64"]
+    first, second = Options.parse(_parse_shapes(flags)).workloads
+    assert (first.shapes, first.weight) == ({"ids": [1, 8], "mask": [1, 8]}, 3)
+    assert (second.shapes, second.weight) == ({"ids": [4, 64], "mask": [4, 64]}, 1)

@@ -276,8 +276,6 @@ fires("no-ops single_part", "empty part", lambda s, x: torch.cat([x.sin(), x[:0]
 ignores("no-ops single_part", "wider empty part", lambda s, x: torch.cat([x.sin(), x[:0].double()]).cos(), TOKENS, {"cat": 1})
 fires("no-ops idempotent", "twice", lambda s, x: x.relu().relu(), TOKENS, {"relu": 1})
 ignores("no-ops idempotent", "two kinds", lambda s, x: x.neg().abs().relu(), TOKENS, {"relu": 1})
-fires("no-ops size_from_inputs", "inner", lambda s, x: x.sin() + s.c(x).shape[2], IMAGE, {"convolution": 0}, DYNAMIC, c=conv(stride=2))
-ignores("no-ops size_from_inputs", "input", lambda s, x: x.sin() + x.shape[0], TOKENS, {"sym_size": 1}, DYNAMIC)
 fires("no-ops nothing_masked", "clear", lambda s, x: x.sin().masked_fill(s.m, 1), TOKENS, {"masked_fill": 0}, m=torch.arange(6) < 0)
 ignores("no-ops nothing_masked", "one", lambda s, x: x.sin().masked_fill(s.m, 1), TOKENS, {"masked_fill": 1}, m=torch.arange(6) < 1)
 declines("no-ops neutral_operand", "sign of zero", lambda s, x: (x + 0).reciprocal(), TOKENS, "sign of a zero")

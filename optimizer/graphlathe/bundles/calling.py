@@ -40,8 +40,8 @@ class _Accepted:
     # The inputs that need rearranging, and those that want gradients.
     strided: list[int]
     tracked: list[int]
-    # The strides of results that needed no change.
-    settled: list[tuple[int, ...]] | None = None
+    # Whether its results have been seen to need no change.
+    settled: bool = False
 
 
 class Restored:
@@ -106,12 +106,11 @@ class Restored:
         if self._checks:
             *raw, flags = raw
             admission.check_flags(self.signature, flags.tolist())
-        if self._fresh and [x.stride() for x in raw] == accepted.settled:
+        if accepted.settled:
             results = list(raw)
         else:
             results = self._settle(raw, flat)
-            if all(map(operator.is_, raw, results)):
-                accepted.settled = [x.stride() for x in raw]
+            accepted.settled = self._fresh and all(map(operator.is_, raw, results))
         if self._writes:
             with torch.no_grad():
                 for index, place in self._writes:

@@ -39,18 +39,14 @@ class Bundle:
         return restore(self._call, self._folder, self._signature)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if (torch and args and type(args[0]) is torch.Tensor) or not _holds_an_array(
-            (args, kwargs)
-        ):
-            return (
-                self.on_tensors(*args, **kwargs)
-                if torch
-                else (self._on_arrays or self.on_tensors)(*args, **kwargs)
-            )
-        if self._on_arrays:
+        torch, first = sys.modules.get("torch"), args and type(args[0])
+        if torch and first is torch.Tensor:
+            return self.on_tensors(*args, **kwargs)
+        arrays = first is np.ndarray or _holds_an_array((args, kwargs))
+        if self._on_arrays and (arrays or not torch):
             return self._on_arrays(*args, **kwargs)
-        return self.on_tensors.through_tensors(args, kwargs)
+        run = self.on_tensors
+        return run.through_tensors(args, kwargs) if arrays else run(*args, **kwargs)
 
 
 def _holds_an_array(given: Any) -> bool:

@@ -20,7 +20,7 @@ FlatCall = Callable[[list[Any]], Sequence["Tensor"]]
 class ArrayCall:
     """A `FlatCall` that also runs on NumPy arrays, without torch."""
 
-    # Whether each result is sure to have memory of its own.
+    # Whether each result is sure to have memory of its own, and strides that the inputs' sizes fix.
     fresh_results = False
 
     def on_arrays(self, inputs: list[Any]) -> Sequence[np.ndarray]:

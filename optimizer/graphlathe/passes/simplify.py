@@ -198,18 +198,6 @@ def idempotent(graph: Graph, node: Node, context: Context) -> Node | None:
     return operand(node) if op(operand(node)) is op(node) else None
 
 
-@RULES.add(Simplify.NO_OPS, aten.sym_size.int)
-def size_from_inputs(graph: Graph, node: Node, context: Context) -> Node | None:
-    """A tensor whose size is read would look shared, and could not be fused."""
-    if operand(node).op == "placeholder":
-        return None
-    try:
-        size = graph.size(expression(value(node)))
-    except Decline:
-        return None
-    return size if isinstance(size, Node) else None
-
-
 @RULES.add(Simplify.NO_OPS, aten.masked_fill.Scalar)
 def nothing_masked(graph: Graph, node: Node, context: Context) -> Node | None:
     mask = known(operand(node, 1))
