@@ -15,8 +15,8 @@ from graphlathe.jobs.splitting.deliver import deliver_split
 from graphlathe.report import Candidate
 from graphlathe.support.wording import root_cause
 
-# The other runtimes were never seen this close to the time of the products at the machine's peak.
-_OUT_OF_REACH = 1.12
+# The floor is the time of the products at the machine's peak, which the others stay well above.
+_OUT_OF_REACH = 1.08
 
 
 def deliver_fastest(job: Optimization) -> Delivery:
