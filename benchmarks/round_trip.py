@@ -1,8 +1,11 @@
 """Real models through REST, then run by stock torch in a process that cannot import Graphlathe.
 
-python -m benchmarks.round_trip [NAME ...]
+    python -m benchmarks.round_trip [--format NAME] [NAME ...]
+
+A bundle is run by `graphlathe.load` instead.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -12,10 +15,12 @@ from pathlib import Path
 import timm
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
 from benchmarks.models import ZOO, export_once, exported
+from graphlathe.checking.compare import relative_error
 from tests.service.processes import Server
 
 PRETRAINED = {
@@ -49,21 +54,35 @@ def source_of(name: str) -> Path:
     )
 
 
+def check(name: str, source: Path, result: Path) -> str:
+    if result.is_dir():
+        upload = torch.export.load(source)
+        with torch.no_grad():
+            runs = upload.module(), graphlathe.load(result)
+            expected, actual = (tree_leaves(run(*upload.example_inputs[0])) for run in runs)
+        error = max(map(relative_error, [name] * len(actual), expected, actual))
+        assert error < 1e-4, error
+        return f"error {error:.0e}"
+    command = [sys.executable, "-c", IN_STOCK_TORCH, name, source, result]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*ZOO, *PRETRAINED])
+    parser.add_argument("--format", default="pt2")
+    given = parser.parse_args()
     print_header()
-    print_columns(["Model", "Upload to download s", "Speed-up", "Rolled back", "In stock torch"])
+    print_columns(["Model", "Upload to download s", "Format", "Speed-up", "Rolled back", "Check"])
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), api_key="") as server:
         client = graphlathe.Client(server.url, (server.data_dir / "api-key").read_text())
-        for name in sys.argv[1:] or [*ZOO, *PRETRAINED]:
-            source, result = source_of(name), Path(folder, "result.pt2")
+        for name in given.names:
+            source, result = source_of(name), Path(folder, "result")
             start = time.perf_counter()
-            report = client.optimize(source, result).report
-            seconds = time.perf_counter() - start
-            command = [sys.executable, "-c", IN_STOCK_TORCH, name, source, result]
-            seen = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-            dropped = ", ".join(step.name for step in report.passes if step.rolled_back)
-            speedup = f"{report.timing.speedup:.2f}"
-            print_row([name, f"{seconds:.0f}", speedup, dropped or "none", seen.strip()])
+            report = client.optimize(source, result, format=given.format).report
+            seconds, speedup = f"{time.perf_counter() - start:.0f}", f"{report.timing.speedup:.2f}"
+            dropped = ", ".join(step.name for step in report.passes if step.rolled_back) or "none"
+            print_row([name, seconds, report.format, speedup, dropped, check(name, source, result)])
 
 
 if __name__ == "__main__":

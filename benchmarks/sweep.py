@@ -1,6 +1,8 @@
 """Does each architecture come back correct, with no refusal, rollback or missing handler?
 
-python -m benchmarks.sweep [NAME ...]
+    python -m benchmarks.sweep [--native] [NAME ...]
+
+`--native` builds each with our own kernels instead, and gives their share of its time.
 """
 
 import argparse
@@ -27,28 +29,36 @@ def faults(source: Path, result: graphlathe.Result) -> list[str]:
     return found + ([] if expected == actual else ["stock torch gives another structure"])
 
 
+def as_programs(source: Path) -> tuple[list[str], list[str]]:
+    cpu, edge = (graphlathe.optimize(source, target=target) for target in ("cpu", "edge"))
+    error = max(result.report.verification.max_error for result in (cpu, edge))
+    counts = [side.transposes.count for side in (edge.report.before, edge.report.after)]
+    cells = [f"{cpu.report.timing.speedup:.2f}", "{} to {}".format(*counts), f"{error:.0e}"]
+    return cells, sorted({*faults(source, cpu), *faults(source, edge)})
+
+
+def as_native(source: Path) -> tuple[list[str], list[str]]:
+    report = graphlathe.optimize(source, format="native", tuning_seconds=0).report
+    left = sorted({each.operator.removeprefix("aten.") for each in report.breakdown.fallbacks})
+    error = report.verification.max_error
+    cells = [f"{report.breakdown.share:.0%}", ", ".join(left), f"{error:.0e}"]
+    return cells, [f"{step.name} rolled back" for step in report.passes if step.rolled_back]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
-    names = parser.parse_args().names
+    parser.add_argument("--native", action="store_true")
+    given, failed = parser.parse_args(), False
     print_header()
-    print_columns(["Kind", "Model", "cpu speed-up", "edge transposes", "Largest error", "Faults"])
-    failed = False
+    own = ["Native time", "In PyTorch"] if given.native else ["cpu speed-up", "edge transposes"]
+    print_columns(["Kind", "Model", *own, "Largest error", "Faults"])
     for kind, builders in ARCHITECTURES.items():
         for name in builders:
-            if names and name not in names:
+            if given.names and name not in given.names:
                 continue
             try:
-                source = exported(name)
-                cpu, edge = (graphlathe.optimize(source, target=t) for t in ("cpu", "edge"))
-                found = sorted({*faults(source, cpu), *faults(source, edge)})
-                error = max(result.report.verification.max_error for result in (cpu, edge))
-                counts = [side.transposes.count for side in (edge.report.before, edge.report.after)]
-                cells = [
-                    f"{cpu.report.timing.speedup:.2f}",
-                    "{} to {}".format(*counts),
-                    f"{error:.0e}",
-                ]
+                cells, found = (as_native if given.native else as_programs)(exported(name))
             except Exception as error:
                 cells, found = [""] * 3, [f"{type(error).__name__}: {str(error)[:300]!r}"]
             failed |= bool(found)

@@ -38,6 +38,8 @@ def test_the_report_times_each_kernel_and_a_few_sizes(result):
     assert report.breakdown.share == 1 and not report.breakdown.fallbacks
     assert {"0", "3", "5"} <= {kernel.module for kernel in report.breakdown.kernels}
     assert all(kernel.ms > 0 for kernel in report.breakdown.kernels)
+    plan = (result.path / "plan.txt").read_text()
+    assert all(f"{kernel.name} ({kernel.module})" in plan for kernel in report.breakdown.kernels)
     sizes = [(each.sizes.partition("x")[0], each.share) for each in report.workloads]
     assert sizes == [("16", 1), ("2", 0), ("64", 0)]
 

@@ -12,8 +12,17 @@ from graphlathe.backends.native import c_files
 from graphlathe.backends.native.breakdown import breakdown
 from graphlathe.backends.native.code.targets import InstructionSet, of_this_cpu
 from graphlathe.backends.native.compiling import compile_all
-from graphlathe.backends.native.contents import CODE, CONTENTS, EXAMPLE, HEADER, WEIGHTS, Contents
+from graphlathe.backends.native.contents import (
+    CODE,
+    CONTENTS,
+    EXAMPLE,
+    HEADER,
+    PLAN,
+    WEIGHTS,
+    Contents,
+)
 from graphlathe.backends.native.dividing import divide
+from graphlathe.backends.native.listing import listing
 from graphlathe.backends.native.load import start
 from graphlathe.backends.native.tuning import tuned_choices
 from graphlathe.backends.protocol import Backend
@@ -80,6 +89,8 @@ def write_files(
         wiring=division.wiring.model_dump() if division.wiring else None,
     )
     (folder / CONTENTS).write_text(contents.model_dump_json(indent=1), encoding="utf-8")
+    plan = listing(division.portions, compiled.module.routines)
+    (folder / PLAN).write_text(plan, encoding="utf-8")
     (folder / HEADER).write_text(c_files.header(contents), encoding="utf-8")
     if contents.functions:
         (folder / EXAMPLE).write_text(c_files.example(contents), encoding="utf-8")

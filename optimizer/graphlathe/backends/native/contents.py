@@ -8,7 +8,7 @@ from graphlathe.bundles.manifest import Symbol
 from graphlathe.report import Fallback
 
 CODE, WEIGHTS, CONTENTS = "model.o", "weights.bin", "model.json"
-HEADER, EXAMPLE = "model.h", "example.c"
+HEADER, EXAMPLE, PLAN = "model.h", "example.c", "plan.txt"
 WHOLE = "model_run"
 
 
