@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.engine.harness import Net
 from tests.engine.random_graphs import random_program
@@ -28,3 +29,21 @@ def test_random_graphs(seed, tmp_path, any_option):
     built = Built(torch.export.export(module, (x,), dynamic_shapes=shapes), tmp_path)
     assert built.kernels
     assert_behaves_like(built.load(), module, (x.flip(1) * 2,), calls=1)
+
+
+def test_narrow_integers_are_exact(tmp_path):
+    def function(s, x):
+        larger = F.interpolate(x, scale_factor=1.5, mode="bilinear")
+        spaced = torch.linspace(0, 77, 9, dtype=x.dtype)
+        return (
+            x.tril(),
+            x.count_nonzero(),
+            x.clamp(-1, 99),
+            F.max_pool2d(x, 3, 2, 1),
+            larger,
+            spaced,
+        )
+
+    x = torch.randint(256, (1, 2, 9, 11), dtype=torch.uint8)
+    net = Net(function)
+    assert_behaves_like(Built(torch.export.export(net, (x,)), tmp_path).load(), net, (x,))

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from graphlathe import Unsupported, interface
 from graphlathe.bundles.manifest import (
     read_manifest,
 )
+from graphlathe.jobs import fastest
 from graphlathe.timing import turns
 from tests.engine.harness import Net
 from tests.runtimes.support import (
@@ -128,3 +130,25 @@ def test_fastest_falls_back_to_fusion_groups_where_aotinductor_cannot_compile():
     found = by_name(graphlathe.optimize(program, runtimes=["aoti"], format="fastest").report)
     assert "dynamic number" in found["aoti", "optimized"].failure
     assert found["fuser", "optimized"].latency
+
+
+def test_nothing_else_is_built_once_native_is_at_its_floor(monkeypatch):
+    monkeypatch.setattr(fastest, "_OUT_OF_REACH", math.inf)
+    program = torch.export.export(torch.nn.Linear(64, 64), (torch.randn(64, 64),))
+    report = graphlathe.optimize(program, format="fastest", tuning_seconds=0).report
+    found = by_name(report)
+    assert report.format == "native" and "not built" in found["aoti", "optimized"].failure
+
+
+def test_an_onnx_bundle_loads_on_either_runtime_and_a_mix_is_timed():
+    mix = [{"shapes": {"input": [1, 6]}, "weight": 3}, {"shapes": {"input": [40, 6]}}]
+    layer, sizes = torch.nn.Linear(6, 6), ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(layer, (torch.randn(3, 6),), dynamic_shapes=sizes)
+    result = graphlathe.optimize(program, format="onnx", workloads=mix, tuning_seconds=0)
+    assert [(x.sizes, x.share) for x in result.report.workloads] == [("40x6", 0.25), ("1x6", 0.75)]
+    x = torch.randn(5, 6)
+    for runtime in ("onnxruntime", "openvino"):
+        run = graphlathe.load(result.path, runtime=runtime, threads=1)
+        torch.testing.assert_close(torch.from_numpy(run(x.numpy())), layer(x).detach())
+    with pytest.raises(graphlathe.InvalidOptions, match="not on native"):
+        graphlathe.load(result.path, runtime="native")

@@ -64,7 +64,7 @@ class Builder:
             return Value(self, kind, kind.literal(given))
         if given.type.lanes >= kind.lanes:
             return given
-        if (key := (given.text, kind.lanes)) not in self.known:
+        if (key := (given.text, given.type, kind.lanes)) not in self.known:
             wide = Value(self, given.type * kind.lanes, "poison").with_lane(0, given)
             self.known[key] = wide.shuffled([0] * kind.lanes)
         return self.known[key]

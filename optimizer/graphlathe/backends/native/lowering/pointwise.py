@@ -214,6 +214,10 @@ def scalar(given: Any, kind: Type) -> Any:
     """A number or a size as an expression. Anything else stays what it is."""
     if isinstance(given, Sum):
         return position(given, kind)
+    least = -(2 ** (kind.bits - 1)) * kind.signed
+    whole = isinstance(given, int) and not kind.is_float and kind != BOOL
+    if whole and not least <= given < least + 2**kind.bits:
+        raise Decline("a number does not fit its type")
     return (
         number(bool(given) if kind == BOOL else given, kind)
         if isinstance(given, int | float)

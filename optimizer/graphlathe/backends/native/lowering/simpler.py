@@ -54,10 +54,16 @@ def _decomposed(
             )
         canonicalize(graph, _between(before, holder))
         parts = _between(before, holder)
-        simple = len(parts) <= _MOST_NODES and all(
-            is_erased(part) or not refusal(part) or _decomposed(graph, part, refusal, depth - 1)
-            for part in parts
-            if part.op == "call_function" and tensors_in(part)
+        # A kernel for integers rounds otherwise than its spelling in floats.
+        detour = not _has_floats([node, *node.all_input_nodes]) and _has_floats(parts)
+        simple = (
+            not detour
+            and len(parts) <= _MOST_NODES
+            and all(
+                is_erased(part) or not refusal(part) or _decomposed(graph, part, refusal, depth - 1)
+                for part in parts
+                if part.op == "call_function" and tensors_in(part)
+            )
         )
     except Exception:  # Decompositions raise every kind for what they do not handle.
         log.debug("%s cannot be decomposed", target, exc_info=True)
@@ -73,6 +79,10 @@ def _decomposed(
     for part in reversed(_between(before, node)):
         graph.erase(part)
     return False
+
+
+def _has_floats(nodes: list[Node]) -> bool:
+    return any(tensor.is_floating_point() for node in nodes for tensor in tensors_in(node))
 
 
 def _between(first: Node, last: Node) -> list[Node]:
