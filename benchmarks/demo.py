@@ -22,7 +22,8 @@ def main() -> None:
             model = torchvision.models.resnet18().eval()
             program = torch.export.export(model, (torch.randn(1, 3, 224, 224),))
             torch.export.save(program, folder / "resnet18.pt2")
-            command = ["optimize", "resnet18.pt2", "-o", "fast.pt2", "--server", server.url]
+            command = ["optimize", "resnet18.pt2", "-o", "resnet18.fast", "--format", "fastest"]
+            command += ["--server", server.url]
             print("$ graphlathe", *command, flush=True)
             env = os.environ | {"GRAPHLATHE_API_KEY": (server.data_dir / "api-key").read_text()}
             status = subprocess.run([*GRAPHLATHE, *command], cwd=folder, env=env).returncode

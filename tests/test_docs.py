@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+import graphlathe
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -23,8 +25,8 @@ def test_the_examples_run(tmp_path, monkeypatch):
     exec(blocks("README.md", "python")[0], example := {})
     subprocess.run(["sh", "-e", "-c", blocks("README.md", "sh")[1]], check=True)
     image = torch.randn(1, 3, 224, 224)
-    for name in ("fast.pt2", "edge.pt2"):
-        result = torch.export.load(name).module()(image)
+    files = [torch.export.load(name).module() for name in ("fast.pt2", "edge.pt2")]
+    for result in (run(image) for run in (*files, graphlathe.load("model.fast"))):
         torch.testing.assert_close(result, example["model"](image), rtol=1e-4, atol=1e-4)
 
 

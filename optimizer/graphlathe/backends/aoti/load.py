@@ -12,6 +12,8 @@ from graphlathe.bundles.manifest import Details
 from graphlathe.bundles.runners import FlatCall
 
 MODEL = "model.aoti.pt2"
+# Calls that run side by side on a CPU. They share the weights.
+_MOST_AT_ONCE = 4
 
 
 def start(folder: Path, details: Details) -> FlatCall:
@@ -28,7 +30,7 @@ def start(folder: Path, details: Details) -> FlatCall:
         settings = f"cuda:{torch.cuda.current_device()}", str(library.parent), graphed
         runner = runners.AOTIModelContainerRunnerCuda(str(library), 1, *settings)  # type: ignore[call-overload]
     else:
-        runner = runners.AOTIModelContainerRunnerCpu(str(library), 1)
+        runner = runners.AOTIModelContainerRunnerCpu(str(library), _MOST_AT_ONCE)
 
     def call(inputs: list[Any], keeps_the_files: object = unpacked) -> Any:
         return runner.run(inputs)

@@ -1,5 +1,6 @@
 """Runs an ONNX file."""
 
+from typing import Any
 import threading
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from graphlathe.bundles.manifest import Details
 from graphlathe.bundles.runners import FlatCall, threads_of
 
 _INT32 = np.iinfo(np.int32)
+# Each holds its own packed weights.
+_MOST_AT_ONCE = 4
 
 
 def hints(details: Details) -> dict[str, str]:
@@ -27,17 +30,30 @@ def start(folder: Path, details: Details) -> FlatCall:
     import openvino
 
     threads = {"INFERENCE_NUM_THREADS": threads_of(details), "ENABLE_HYPER_THREADING": True}
-    compiled = openvino.Core().compile_model(str(folder / MODEL), "CPU", hints(details) | threads)
+
+    def compiled() -> Any:
+        return openvino.Core().compile_model(str(folder / MODEL), "CPU", hints(details) | threads)
+
+    first = compiled()
     static = [
         (list(port.shape), port.element_type.to_dtype()) if port.partial_shape.is_static else None
-        for port in compiled.outputs
+        for port in first.outputs
     ]
-    local = threading.local()  # A request serves one call at a time.
+    # The requests of one compiled model wait for each other, so each call at a time has its own.
+    idle, turns = [first.create_infer_request()], threading.Semaphore(_MOST_AT_ONCE)
 
     def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        if not hasattr(local, "request"):
-            local.request = compiled.create_infer_request()
-        request = local.request
+        with turns:
+            try:
+                request = idle.pop()
+            except IndexError:
+                request = compiled().create_infer_request()
+            try:
+                return infer(request, arrays)
+            finally:
+                idle.append(request)
+
+    def infer(request: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
         for index, array in enumerate(arrays):
             if array.dtype == np.int64 and array.size:
                 _check_fits_int32(array)
