@@ -18,7 +18,10 @@ import torch
 from torch.export import ExportedProgram
 
 from graphlathe.archive.reader import read
+from graphlathe.backends.aoti.build import Aoti
 from graphlathe.bundles.flatten import flatten
+from graphlathe.ir.functional import functionalize
+from graphlathe.ir.program import Program
 from graphlathe.support.hardware import cpu_name
 from graphlathe.support.wording import root_cause
 
@@ -118,10 +121,11 @@ def on_openvino(model: Any, precision: str = "original") -> Rival:
 
 def rivals(source: Path, precision: str = "original") -> Iterator[tuple[str, Rival]]:
     """Each peer by its short name, once for each of its settings that could be the best."""
-    operators = [str(node.target) for node in read(source).program.graph.nodes]
-    # On a CPU, only matrix products are autotuned. Nearly every model ends in one or two.
-    products = sum("linear" in name or "mm" in name or "matmul" in name for name in operators)
-    for autotune in (False, True)[: 1 + (products > 2)]:
+    # On a CPU, only matrix products are autotuned, so it is tried where they are most work.
+    variants = Aoti().variants(
+        Program.open(functionalize(read(source).program), {}).graph, "cpu", False
+    )
+    for autotune in (False, *(True for _ in variants)):
         name = f"{precision}{'-autotuned' * autotune}.pt2"
         if package := _built(source, name, _package, precision, autotune):
             yield "AOTI", on_aoti(package)

@@ -24,6 +24,7 @@ from graphlathe_workers.devices import Machine
 
 MODELS = ["vit_small", "repvgg_a0", "distilbert", "mixer_s16", "poolformer_s12", "resnet50"]
 REHEARSED = ["squeezenet1_1", "mobilenet_v3_large"]
+REHEARSED_JOBS = ["pt2", "native", "aoti", "split"]
 TESTS = ["hard_cases", "other_sizes", "not hard_cases and not other_sizes"]
 
 
@@ -43,7 +44,7 @@ def rehearsed_tasks(given: argparse.Namespace) -> list[Task]:
             Task(f"passes {name}", partial(pretending.take_through_the_passes, name))
             for name in given.models or REHEARSED
         ),
-        *(Task(f"job {f}", partial(checks.worker_job, f, "cpu")) for f in ("pt2", "aoti", "split")),
+        *(Task(f"job {f}", partial(checks.worker_job, f, "cpu")) for f in REHEARSED_JOBS),
         Task("forks", pretending.forks_start_no_cuda),
         Task("tests", partial(checks.tests, "test_cuda")),
     ]

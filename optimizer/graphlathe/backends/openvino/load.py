@@ -1,8 +1,8 @@
 """Runs an ONNX file."""
 
-from typing import Any
 import threading
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
