@@ -104,9 +104,14 @@ def measure(name: str, trials: list[Trial], respelled: bool) -> dict:
 
 
 def worst(found: dict) -> dict:
-    """By key and dtype."""
+    """By key and dtype. A case that fails loudly harms nobody, so it counts only if all do."""
     entries = {}
-    for trial, outcome in sorted(found.items(), key=lambda item: RANK(item[1][0])):
+
+    def order(item: tuple) -> int:
+        level, why = item[1]
+        return -1 if why.startswith("does not run") else RANK(level)
+
+    for trial, outcome in sorted(found.items(), key=order):
         entries |= dict.fromkeys(trial.entries, outcome)
     return entries
 

@@ -33,6 +33,8 @@ from graphlathe.timing import standings
 from graphlathe.timing.measure import interleave, paired
 from graphlathe.timing.turns import take_turns
 
+NO_AUTOTUNE = "leave out the autotuned AOTInductor, which takes minutes for each model"
+
 
 def peak_flops(dtype: torch.dtype) -> float:
     """The best that oneDNN does on dense convolutions that fit the caches."""
@@ -90,7 +92,7 @@ def compare(name: str, given: argparse.Namespace, peak: float) -> dict[str, Any]
     inputs = list(flat.example_inputs[0])
     with torch.no_grad():
         expected = flat.module()(*inputs)
-    peers = [(peer, rival(inputs)) for peer, rival in rivals(path, given.precision)]
+    peers = [(peer, rival(inputs)) for peer, rival in rivals(path, given.precision, given.autotune)]
     bound = BUDGETS.get(given.precision, 1e-3)
     peers = [(peer, call) for peer, call in peers if matches(call, expected, bound)]
     result = graphlathe.optimize(
@@ -142,6 +144,7 @@ def arguments(description: str | None, precisions: list[str]) -> argparse.Namesp
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("models", nargs="*", default=list(ZOO))
     parser.add_argument("--format", default="fastest")
+    parser.add_argument("--no-autotune", dest="autotune", action="store_false", help=NO_AUTOTUNE)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--precision", choices=precisions, default="original")
     parser.add_argument("--tuning-seconds", type=float, default=graphlathe.Options().tuning_seconds)

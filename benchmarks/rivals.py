@@ -119,13 +119,13 @@ def on_openvino(model: Any, precision: str = "original") -> Rival:
     return lambda inputs: partial(call, [x.numpy() for x in inputs])
 
 
-def rivals(source: Path, precision: str = "original") -> Iterator[tuple[str, Rival]]:
+def rivals(
+    source: Path, precision: str = "original", tunes: bool = True
+) -> Iterator[tuple[str, Rival]]:
     """Each peer by its short name, once for each of its settings that could be the best."""
     # On a CPU, only matrix products are autotuned, so it is tried where they are most work.
-    variants = Aoti().variants(
-        Program.open(functionalize(read(source).program), {}).graph, "cpu", False
-    )
-    for autotune in (False, *(True for _ in variants)):
+    graph = Program.open(functionalize(read(source).program), {}).graph if tunes else None
+    for autotune in (False, True)[: 1 + bool(graph and any(Aoti().variants(graph, "cpu", False)))]:
         name = f"{precision}{'-autotuned' * autotune}.pt2"
         if package := _built(source, name, _package, precision, autotune):
             yield "AOTI", on_aoti(package)

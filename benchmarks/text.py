@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
 from benchmarks.models import export_once
-from benchmarks.peers import against_best, matches
+from benchmarks.peers import NO_AUTOTUNE, against_best, matches
 from benchmarks.rivals import rivals
 from examples import embeddings
 from graphlathe.archive.reader import read
@@ -80,7 +80,7 @@ def calls_of(name: str, program: torch.export.ExportedProgram) -> dict[str, tupl
 
 
 @torch.no_grad()
-def compare(name: str, format: str) -> None:
+def compare(name: str, format: str, autotune: bool) -> None:
     path = source_of(name)
     program, ratios = read(path).program, []
     calls, names, upload = calls_of(name, program), input_names(program), program.module()
@@ -88,7 +88,10 @@ def compare(name: str, format: str) -> None:
         {"shapes": {n: list(x.shape) for n, x in zip(names, given, strict=True)}, "weight": weight}
         for weight, given in calls.values()
     ]
-    ours, loaded = graphlathe.optimize(path, format=format, workloads=mix).module(), [*rivals(path)]
+    ours, loaded = (
+        graphlathe.optimize(path, format=format, workloads=mix).module(),
+        [*rivals(path, tunes=autotune)],
+    )
     for label, (_, inputs) in calls.items():
         expected = torch.utils._pytree.tree_leaves(upload(*inputs))
         peers = [(peer, rival(inputs)) for peer, rival in loaded]
@@ -108,11 +111,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["embeddings", *DECODERS])
     parser.add_argument("--format", default="native")
+    parser.add_argument("--no-autotune", dest="autotune", action="store_false", help=NO_AUTOTUNE)
     given = parser.parse_args()
     print_header()
     print_columns(["Model", "Call", "Best peer", "Peer ms", "Ours ms", "Over best peer"])
     for name in given.models:
-        compare(name, given.format)
+        compare(name, given.format, given.autotune)
 
 
 if __name__ == "__main__":

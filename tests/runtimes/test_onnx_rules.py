@@ -107,6 +107,7 @@ def test_queries_that_see_no_key_give_zeros_on_each_runtime(tmp_path, ours, addi
     inputs = [torch.randn(2, 32, 128), torch.ones(2, 1, 32, 32, dtype=torch.bool).tril(-1)]
     inputs[1] = inputs[1].float().log() if additive else inputs[1]
     program = for_runtime(net, *inputs) if ours else torch.export.export(net, tuple(inputs))
+    program = program if ours else program.run_decompositions({})
     for runtime in (OnnxRuntime(), OpenVino()):
         flat = flatten(program)
         conform(flat, runtime.operators())

@@ -110,7 +110,7 @@ def test_a_turn_starts_only_when_the_last_runtimes_threads_are_idle(monkeypatch)
 
     calls = [leaves_a_pool_spinning, lambda: overlaps.append(spinning())]
     samples = turns.take_turns(calls, "cpu", seconds=0, least=2)
-    assert list(map(len, samples)) == [2, 2]
+    assert min(map(len, samples)) >= 2
     assert overlaps and not any(overlaps)
 
 

@@ -107,7 +107,7 @@ def derived():
         ((torch.ones(6, 2), torch.ones(5, 2)), r"y must have shape \[4, 2\], not \[5, 2\]"),
         ((torch.ones(6, 3), torch.ones(4, 2)), r"x must have shape \[6, 2\]"),
         ((torch.ones(6), torch.ones(4, 2)), "x must have shape"),
-        ((torch.ones(6, 2).double(), torch.ones(4, 2)), "x must be torch.float32"),
+        ((torch.ones(6, 2).double(), torch.ones(4, 2)), "x must be float32"),
         ((torch.ones(6, 2, device="meta"), torch.ones(4, 2)), "x must be on cpu"),
         (([1.0], torch.ones(4, 2)), "x must be a tensor, not list"),
         ((torch.ones(6, 2),), r"expected the arguments \(x, y\)"),

@@ -22,6 +22,8 @@ SMALL = 2**24
 _POSITIONS = {"index", "indices", "offsets", "condition", "mask", "attn_mask", "target"}
 # These change nothing, or no value.
 _IDLE = {"keepdim", "cudnn_enable", "cudnn_enabled", "non_blocking", "implicit", "sparse", "sorted"}
+# Our graphs spell these so, and converters make of them what export does.
+_EXPORTED_AS = {"contiguous": "clone", "reshape": "view"}
 _OPTIONAL = {"divisor_override", "scale_factors"}
 
 
@@ -86,7 +88,8 @@ def read_table(path: Path) -> Table:
 
 def key_of(node: Node) -> str:
     """The operator's name, with the settings that make it another operator."""
-    words = [operator_name(node).removeprefix("aten.").replace("contiguous", "clone")]
+    name = operator_name(node).removeprefix("aten.")
+    words = [_EXPORTED_AS.get(name, name)]
     for name, given in arguments(node).items():
         if name == "dtype" and words[0] == "_to_copy":
             words.append(_name(tensors_in(node)[0].dtype))

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from graphlathe.bundles.calling import Restored
 from graphlathe.bundles.flatten import Flat, flatten
+from graphlathe.bundles.refusals import limit_indices
 from graphlathe.bundles.wiring import Step, Wiring, size_value, weights_of
 from graphlathe.ir.graph import Graph
 from graphlathe.ir.marks import FROZEN, KEPT, SPARSE
@@ -33,6 +34,7 @@ class Draft:
     @classmethod
     def open(cls, job: Optimization, optimized: Optimized) -> "Draft":
         flat = flatten(optimized.program, job.upload)
+        limit_indices(flat)
         graph = pieces.open_flat(flat.program, job.sizes)
         by_name = {node.name: node for node in graph.fx.nodes}
         # A saved program has forgotten both of these.
