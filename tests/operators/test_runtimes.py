@@ -17,6 +17,7 @@ from graphlathe.backends.trust import Trust
 from graphlathe.bundles.admission import InvalidInputs
 from graphlathe.bundles.calling import Restored
 from graphlathe.catalog.runtimes import RUNTIMES
+from graphlathe.ir.nodes import tensors_in
 from tests.engine.harness import Net
 from tests.operators.differential import RANK, all_trials, built, compare, program_of
 from tests.support import require_program
@@ -49,6 +50,7 @@ def test_the_table_holds_on_a_seeded_sample(name, drawn):
     backend = backend_of(RUNTIMES[name])
     table = backend.operators()
     trials = [trial for trial in drawn if table.trust(trial.node) not in (Trust.OUT, Trust.SMALL)]
+    trials = [t for t in trials if str(tensors_in(t.node)[0].dtype)[6:] not in table.lacks.split()]
     for trial in trials:
         trial.bits = table.integer_bits
     flat = program_of(trials)

@@ -34,6 +34,8 @@ from graphlathe.ir.nodes import (
 from graphlathe.ir.sites import is_step
 from graphlathe.ir.tracing import graph_of, trace
 
+# They exist to be exact near zero.
+_FOR_SMALL_VALUES = ("log1p", "expm1")
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 
 
@@ -88,6 +90,11 @@ def conform(flat: Flat, table: Table) -> Fitting:
         module.recompile()
     if flags:
         _return_flags(flat, flags)
+    if flags or fitting.respelled or fitting.guarded:
+        held = [spec for spec in specs if spec.target]
+        flat.program = assemble_flat(
+            program.graph_module, held, program, example_inputs=program.example_inputs
+        )
     return fitting
 
 
@@ -121,6 +128,10 @@ def _plan(
         return _respell
     magnifier = magnifier_of(node) if _is_float(node) and node not in fixed else None
     if trust in (Trust.FINITE, Trust.ROUGH):
+        if trust is Trust.ROUGH and short_name(node) in _FOR_SMALL_VALUES:
+            if not table.can_respell(node):
+                raise Unsupported(table.why(node) + _where(node))
+            return _respell
         magnified = trust is Trust.ROUGH and magnifier
         if (magnified or any(map(may_make_nan, node.all_input_nodes))) and table.can_respell(node):
             return _respell
@@ -214,8 +225,4 @@ def _return_flags(flat: Flat, flags: dict[str, list[Node]]) -> None:
     with graph.before(graph.output):
         graph.output.args = ((*operand(graph.output), trace(graph, stacked, [*flags.values()])),)
     program.graph_module.recompile()
-    held = [spec for spec in program.graph_signature.input_specs if spec.target]
-    flat.program = assemble_flat(
-        program.graph_module, held, program, example_inputs=program.example_inputs
-    )
     flat.signature.checks = list(flags)

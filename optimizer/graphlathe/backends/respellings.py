@@ -54,8 +54,8 @@ def _tanh(x: Tensor) -> Tensor:
     return torch.where(x < 0, -size, size)
 
 
-_respells("log1p")(lambda _, x: _log1p(x))
-_respells("expm1")(lambda _, x: _expm1(x))
+_respells("log1p")(lambda _, x: _log1p(x.to(torch.result_type(x, 1.0))))
+_respells("expm1")(lambda _, x: _expm1(x.to(torch.result_type(x, 1.0))))
 _respells("sigmoid")(lambda _, x: _sigmoid(x))
 _respells("tanh")(lambda _, x: _tanh(x))
 _respells("silu")(lambda _, x: x * _sigmoid(x))

@@ -20,15 +20,21 @@ _MOST_NODES = 2000
 
 
 def simplify_for(graph: Graph, refusal: Callable[[Node], str | None]) -> None:
-    for node in graph.nodes:
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target = aten.reshape.default
+    _free_of_strides(graph)
     # A copy that asks for a memory order may be there for an operator that reads strides.
     canonicalize(graph, [node for node in graph.nodes if "memory_format" not in node.kwargs])
     for node in graph.nodes:
         if not is_erased(node) and node.op == "call_function" and refusal(node):
             graph.created = []
             _decomposed(graph, node, refusal, _DEEPEST)
+    _free_of_strides(graph)
+
+
+def _free_of_strides(graph: Graph) -> None:
+    """A view that is left to PyTorch may be handed a tensor in another order."""
+    for node in graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
 
 
 def _decomposed(
