@@ -7,7 +7,8 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -15,6 +16,7 @@ demo: install
 
 # Idle OpenMP threads must not spin while two test processes share the cores.
 test: install
+	$(BIN)/python -m compileall -q optimizer app workers cli migrations
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install

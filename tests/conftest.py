@@ -16,3 +16,11 @@ def cold_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("GRAPHLATHE_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True, scope="session")
+def brief_timing():
+    """No test rests on a job's figures, and most of a small job is spent on them."""
+    from graphlathe.jobs import job, race
+
+    job._SECONDS = race._SECONDS = race._TIE_BREAK_SECONDS = 0.03

@@ -37,6 +37,7 @@ from graphlathe.timing.tuning import Tuner
 from graphlathe.timing.turns import take_turns
 
 _NOTICEABLE = 2**16
+_SECONDS = 1.5
 
 
 @dataclass
@@ -100,12 +101,12 @@ class Optimization:
     ) -> Timing:
         """`run`, which may have a pool of its `own_threads`, against the upload."""
         calls = [self.bind(self.checker.upload_module(), (), load), self.bind(run, changes, load)]
-        seconds = 1.5 if load.share else 0.1
+        seconds = _SECONDS if load.share else _SECONDS / 15
         if own_threads:
             return paired(*take_turns(calls, self.device, seconds, is_open=is_unclear))
         # The check has warmed both up. An edge result's time here decides nothing.
         if self.target == "edge":
-            return paired(*interleave(calls, self.device, 0.2, (3, 200), 0))
+            return paired(*interleave(calls, self.device, _SECONDS / 8, (3, 200), 0))
         return paired(*interleave(calls, self.device, seconds, warmup=1, is_open=is_unclear))
 
     def time_the_mix(
