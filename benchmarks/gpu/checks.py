@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import graphlathe
+from graphlathe.limits import Limits
 from graphlathe.report import Report
 from graphlathe.support.float32 import float32_math
 from graphlathe_workers import devices, sandbox
@@ -48,7 +49,7 @@ def worker_job(format: str, device: str) -> str:
             ticket=ticket,
             cache=folder.work,
             options=options,
-            limits=graphlathe.Limits(),
+            limits=Limits(),
             custom_ops=[],
             gpu=device == "cuda",
             confine=True,

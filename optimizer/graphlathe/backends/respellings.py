@@ -173,12 +173,3 @@ def _copy(_: Any, old: Tensor, new: Tensor, non_blocking: bool = False) -> Tenso
 def _squeeze(operator: Any, x: Tensor, *axes: Any) -> Tensor:
     """The exporter fails where no axis has size one."""
     return x.reshape(operator(x, *axes).shape)
-
-
-@_respells("gather")
-def _gather(operator: Any, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    """OpenVINO wants the indices as large as the table on the other axes."""
-    for axis in range(x.dim()):
-        if axis != dim % x.dim():
-            x = x.narrow(axis, 0, index.shape[axis])
-    return operator(x, dim, index)
