@@ -30,8 +30,8 @@ class Trial:
     def case(self):
         return CASES[self.number]
 
-    def inputs(self, kind):
-        made = operands(self.case, self.dtype, kind, self.bits, self.number)
+    def inputs(self, kind, draw=0):
+        made = operands(self.case, self.dtype, kind, self.bits, self.number + 1000 * draw)
         return [
             x for x, of in zip(made, self.case.operands, strict=True) if not isinstance(of, Weight)
         ]
@@ -74,6 +74,11 @@ class Trial:
                 return [inputs[0], inputs[1].masked_fill(inputs[1] == 0, 1)]
             if name == "pow":
                 return [inputs[0], (inputs[1] % 4).to(self.dtype)]
+        if name in ("remainder", "fmod") and len(inputs) == 2 and self.dtype.is_floating_point:
+            huge = (inputs[0].double() / inputs[1]).abs() > 1e30
+            return [inputs[0].where(~huge | (inputs[1] == 0), 0), inputs[1]]
+        if name in ("remainder", "fmod") and self.dtype.is_floating_point:
+            return [inputs[0].where(inputs[0].double().abs() < 1e30, 0)]
         if name == "_to_copy" and self.dtype.is_floating_point:
             to = tensors_in(self.node)[0].dtype
             if not to.is_floating_point and to != torch.bool:
@@ -116,9 +121,11 @@ def built(backend, flat):
 def compare(trials, run):
     """For each trial, the trust that `run`, a callable like `Together`, earns, and why no more."""
     found = [(Trust.AGREES, "")] * len(trials)
-    for kind in dict.fromkeys(name for trial in trials for name in kinds(trial.dtype)):
+    names = dict.fromkeys(name for trial in trials for name in kinds(trial.dtype))
+    # Whether a maximum drops a NaN depends on where that lies.
+    for kind, draw in [(n, draw) for n in names for draw in range(8 if n == "infinite" else 1)]:
         own = [kind if kind in kinds(trial.dtype) else "ordinary" for trial in trials]
-        inputs = [t.harmless(t.inputs(name)) for t, name in zip(trials, own, strict=True)]
+        inputs = [t.harmless(t.inputs(name, draw)) for t, name in zip(trials, own, strict=True)]
         torch.manual_seed(0)
         results = iter(run(*(x.clone() for given in inputs for x in given)))
         torch.manual_seed(0)
