@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import graphlathe
 from graphlathe.report import Report
@@ -59,3 +60,13 @@ def test_own_inputs_are_checked_and_bad_ones_named(upload):
 def test_a_mistyped_rule_gets_a_suggestion(upload):
     with pytest.raises(graphlathe.InvalidOptions, match="did you mean 'conv-shuffle'"):
         graphlathe.optimize(upload, enable=["conv_shuffle"])
+
+
+@pytest.mark.parametrize("batch", [0, 1])
+def test_rules_settle_when_tuned_for_a_size_that_looks_absent(batch):
+    net = Net(
+        lambda s, x: s.f(x).view(*x.shape[:2], 2, 4).transpose(1, 2).sin(), f=torch.nn.Linear(8, 8)
+    )
+    sizes = ({0: torch.export.Dim("batch", min=0), 1: torch.export.Dim("length")},)
+    done = Optimized(net, torch.randn(3, 5, 8), dynamic=sizes, shapes={"inputs_0": [batch, 8, 8]})
+    done.holds(torch.randn(2, 3, 8))

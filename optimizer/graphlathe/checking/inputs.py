@@ -83,8 +83,8 @@ class Inputs:
                     "sizes exported as dynamic can change, and inputs that share one must agree."
                 )
         for symbol, size in asked.items():
-            if self._clamp(symbol, size) != size:
-                allowed = self._program.range_constraints[symbol]
+            allowed = self._program.range_constraints.get(symbol)
+            if allowed and self._clamp(symbol, size) != size and size != allowed.lower:
                 raise InvalidOptions(
                     f"shapes: {size} is outside the exported range {allowed.lower}..{allowed.upper}"
                 )

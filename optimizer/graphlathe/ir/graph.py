@@ -117,15 +117,19 @@ class Graph:
         graphs = self.with_bodies()
         return sum(node.op == "call_function" for graph in graphs for node in graph.fx.nodes)
 
-    def tuned(self, size: Any) -> int:
-        """A size at the workload that is tuned for."""
+    def tuned(self, size: Any, least: int = 0) -> int:
+        """A size at the workload that is tuned for, with no symbol below `least`."""
         size = private.expression(size)
         if isinstance(size, int):
             return size
-        bound = {
-            name: sympy.Integer(self.sizes.get(name, UNKNOWN_SIZE)) for name in size.free_symbols
+        numbers = {
+            name: max(self.sizes.get(name, UNKNOWN_SIZE), least) for name in size.free_symbols
         }
-        return int(size.xreplace(bound))
+        return int(size.xreplace({name: sympy.Integer(n) for name, n in numbers.items()}))
+
+    def general(self, size: Any) -> int:
+        """A size near the tuned one, at which no dynamic axis looks absent or empty."""
+        return self.tuned(size, least=2)
 
     def elements(self, node: Node) -> int:
         return math.prod(map(self.tuned, value(node).shape))

@@ -20,7 +20,7 @@ def axis_across(graph: Graph, view: Node, axis: int, downstream: bool = False) -
     sizes = [shape(operand(view)), shape(view)]
     if 0 in sizes[0]:
         return None
-    labels = reshape_groups(sizes[0], sizes[1], graph.tuned)
+    labels = reshape_groups(sizes[0], sizes[1], graph.general)
     here, there = labels if downstream else labels[::-1]
     label = here[axis]
     return there.index(label) if here.count(label) == there.count(label) == 1 else None

@@ -66,18 +66,19 @@ def projection_of(graph: Graph, x: Node) -> Projection | None:
     if layer is None or layer.kernel or rank(x) != 4 or not is_static(shape(x)[1::2]):
         return None
     dynamic = (size for v in (source, *views) for size in shape(v) if not is_static([size]))
-    if any(graph.tuned(size) < 2 for size in dynamic):
+    if any(graph.general(size) < 2 for size in dynamic):
         return None
     # Follow the number of each element through the views.
-    places = torch.arange(graph.elements(source)).reshape([*map(graph.tuned, shape(source))])
+    sizes = [*map(graph.general, shape(source))]
+    places = torch.arange(math.prod(sizes)).reshape(sizes)
     for view in views:
         if op(view) is aten.reshape.default:
-            places = places.reshape([*map(graph.tuned, shape(view))])
+            places = places.reshape([*map(graph.general, shape(view))])
         elif len(view.all_input_nodes) == 1:
             places = op(view)(places, *view.args[1:], **view.kwargs)
         else:
             return None
-    if not places.numel() or places[:, 0, :, 0].numel() * layer.outputs != graph.elements(source):
+    if not places.numel() or places[:, 0, :, 0].numel() * layer.outputs != math.prod(sizes):
         return None
     # A slice that keeps every row at the tuned sizes may drop some at others.
     if shape(x)[0] * shape(x)[2] != math.prod(shape(source)[:-1]):

@@ -39,5 +39,5 @@ def _merges_first(graph: Graph, view: Node) -> bool:
     """Whether a reshape merges some axes only to split them elsewhere."""
     if op(view) is not aten.reshape.default:
         return False
-    before, after = reshape_groups(shape(operand(view)), shape(view), graph.tuned)
+    before, after = reshape_groups(shape(operand(view)), shape(view), graph.general)
     return any(before.count(label) > 1 and after.count(label) > 1 for label in before)

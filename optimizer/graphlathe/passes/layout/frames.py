@@ -142,7 +142,7 @@ def _label(graph: Graph, frame: Frame, handler: Handler, results: list[Node], ea
     if handler is RESHAPE:
         if 0 in shape(node):
             return
-        before, after = reshape_groups(shape(operand(node)), shape(node), graph.tuned)
+        before, after = reshape_groups(shape(operand(node)), shape(node), graph.general)
         frame.inputs = [Port(frame, operand(node), before, "self")]
         frame.outputs = [Port(frame, node, after)]
         frame.plan, frame.flexible = tuple(range(len({*before, *after}))), True
