@@ -86,9 +86,12 @@ class Checker(Observer):
         return self.cases.append(Case(call, expected, seed, awkward, anew))
 
     def outputs(self) -> list[Any]:
-        """What the upload returned for the first call, flattened."""
-        values = self.cases[0].expected.values
-        return [got for name, got in values.items() if name.startswith("output")]
+        """What the upload returned, flattened, for the first call that shows all its strides."""
+        returned = [
+            [got for name, got in case.expected.values.items() if name.startswith("output")]
+            for case in self.cases
+        ]
+        return min(returned, key=lambda own: sum(0 in getattr(x, "shape", ()) for x in own))
 
     def proves_something(self) -> bool:
         """Whether each float output is more than NaN for some input."""
