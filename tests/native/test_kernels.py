@@ -79,3 +79,12 @@ def test_dynamic_sizes_compile_once(tmp_path):
     for batch, length, height, width in [(1, 1, 10, 10), (3, 17, 11, 41), (2, 301, 37, 12)]:
         given = torch.randn(batch, length, 48), torch.randn(batch, 3, height, width)
         assert_as_exact_as_eager(run(*given), module, given)
+
+
+@pytest.mark.parametrize("method", ["packed", "direct"])
+def test_a_deep_convolution_is_summed_in_parts(method, tmp_path, any_option):
+    any_option(0, method)
+    layer = nn.Conv2d(416, 40, 3, 2, 1)
+    x = torch.randn(1, 416, 9, 9).contiguous(memory_format=torch.channels_last)
+    built = Built(torch.export.export(layer, (x,)), tmp_path)
+    assert_as_exact_as_eager(built.from_c(x)[0], layer, [x])

@@ -100,7 +100,11 @@ class _Kernel:
     def __init__(self, spec: Product, tiling: Tiling, sink: Sink) -> None:
         self.spec, self.tiling, self.sink, self.tile = spec, tiling, sink, tiling.tile
         self.panels = rounded_up(spec.columns, self.tile.width)
-        self.depth = [size for size in spec.depth if size != 1] or [1]
+        self.axes = [size for size in spec.depth if size != 1] or [1]
+        self.depth = [*self.axes]
+        if len(self.axes) > 2 and tuned(math.prod(self.axes)) > _DEEPEST:
+            # All of a kernel's taps as one axis, which has more ways to be cut.
+            self.depth = [math.prod(self.axes[:-1]), self.axes[-1]]
         self.chunks = self._chunks() if spec.weights else 1
         self.depth[0] = self.depth[0] // self.chunks
         self.length = tuned(math.prod(self.depth))
@@ -133,7 +137,9 @@ class _Kernel:
 
     def _along(self, chunk: Index, at: Indices) -> Indices:
         """As the product's own axes count it."""
-        own = iter([chunk * self.depth[0] + at[0], *at[1:]])
+        first = chunk * self.depth[0] + at[0]
+        merged = len(self.depth) < len(self.axes)
+        own = iter([*(unflattened(first, self.axes[:-1]) if merged else [first]), *at[1:]])
         return [0 if size == 1 else next(own) for size in self.spec.depth]
 
     def write(self, code: Writer, part: Part) -> None:
