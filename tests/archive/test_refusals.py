@@ -118,7 +118,12 @@ EDITS = [
     (GRAPH, f"{CALL}/forward_arg_names", [f"x={CODE}", "label"], "plain Python name"),
     (GRAPH, f"{CALL}/in_spec", call_spec(LEAF, "a=print(1)"), "plain Python name"),
     (GRAPH, f"{CALL}/in_spec", call_spec(tree("builtins.dict", '["a\'b"]', LEAF)), "quotes"),
-    (GRAPH, f"{CALL}/in_spec", call_spec(tree("my.Batch", "null", LEAF)), "is a my.Batch"),
+    (
+        GRAPH,
+        f"{CALL}/in_spec",
+        call_spec(tree("my.Batch", '[["a=print(1)"]]', LEAF)),
+        "plain Python name",
+    ),
     (
         GRAPH,
         f"{CALL}/out_spec",

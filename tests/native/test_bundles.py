@@ -143,3 +143,16 @@ def test_a_cache_is_filled_in_place_and_a_tied_table_is_stored_once(tmp_path):
             with pytest.raises(InvalidInputs, match="outside its table"):
                 run(*given)
         assert torch.equal(run.state[0], decoder.keys)
+
+
+@torch.no_grad()
+def test_a_cache_whose_old_values_are_returned_is_not_overwritten(tmp_path):
+    class Remembers(Decoder):
+        def forward(self, new, places):
+            old = self.keys.clone()
+            self.keys.index_copy_(2, places, new)
+            return old
+
+    given = torch.ones(1, 2, 2, 12), torch.arange(2)
+    run = Built(torch.export.export(Remembers(), given), tmp_path).load()
+    assert [run(*given).sum() for _ in range(2)] == [0, 48]

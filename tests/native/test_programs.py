@@ -47,3 +47,8 @@ def test_narrow_integers_are_exact(tmp_path):
     x = torch.randint(256, (1, 2, 9, 11), dtype=torch.uint8)
     net = Net(function)
     assert_behaves_like(Built(torch.export.export(net, (x,)), tmp_path).load(), net, (x,))
+
+
+def test_windows_of_different_sizes_on_few_channels(tmp_path):
+    pool, x = torch.nn.AdaptiveAvgPool2d((3, 4)), torch.randn(1, 2, 7, 9)
+    assert_behaves_like(Built(torch.export.export(pool, (x,)), tmp_path).load(), pool, (x,))

@@ -1,7 +1,12 @@
 import statistics
+from types import SimpleNamespace
 
 import pytest
 
+from graphlathe.jobs import race
+from graphlathe.jobs.entries import Entry
+from graphlathe.report import Candidate
+from graphlathe.timing.measure import latency
 from graphlathe.timing.standings import behind, contenders
 
 
@@ -21,3 +26,16 @@ def test_only_a_rival_that_may_be_faster_stays_in():
         [9, 25, 12, 25, 12],
     )
     assert contenders([beaten, tied, erratic, leader]) == [3, 2]
+
+
+@pytest.mark.parametrize(("loses", "chosen"), [("", 0), ("a", 2), ("ac", 1), ("abc", 0)])
+def test_a_winner_that_loses_at_another_size_gives_way(loses, chosen):
+    field = [
+        Entry(
+            Candidate(runtime=name, graph="optimized", latency=latency([ms])),
+            finished=SimpleNamespace(slower_elsewhere=name in loses and "1x8"),
+        )
+        for name, ms in zip("abc", (1, 3, 2), strict=True)
+    ]
+    assert race._first_that_never_loses(None, field[0], field)[0] is field[chosen]
+    assert bool(field[0].candidate.failure) == bool(chosen)

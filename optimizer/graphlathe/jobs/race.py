@@ -33,6 +33,7 @@ log = logging.getLogger("graphlathe")
 _IN_CONTENTION = 1.3
 _SECONDS = 1.5
 _TIE_BREAK_SECONDS = 6
+_RUNNERS_UP = 2
 
 
 def deliver_winner(job: Optimization) -> Delivery:
@@ -99,15 +100,27 @@ def finish(job: Optimization, field: Sequence[Entry]) -> Delivery:
     winner = _break_ties(job, eligible)
     for entry in field:
         entry.run = entry.fresh = None  # Their threads and memory would disturb the last timing.
-    delivery = winner.finished or _bundle(job, winner)
-    while delivery.slower_elsewhere and len(eligible) > 1:
-        winner.candidate.failure = f"it is slower than the upload at {delivery.slower_elsewhere}"
-        eligible.remove(winner)
-        winner = min(eligible, key=lambda entry: statistics.median(_samples([entry])[0]))
-        delivery = winner.finished or _bundle(job, winner)
+    winner, delivery = _first_that_never_loses(job, winner, eligible)
     winner.candidate.delivered = True
     log.info("the fastest is %s", describe(winner.candidate))
     return replace(delivery, candidates=[entry.candidate for entry in field])
+
+
+def _first_that_never_loses(
+    job: Optimization, winner: Entry, eligible: Sequence[Entry]
+) -> tuple[Entry, Delivery]:
+    """The winner, unless it is slower than the upload at another size and a runner-up is not."""
+    others = (entry for entry in eligible if entry is not winner)
+    ranked = sorted(others, key=lambda entry: statistics.median(_samples([entry])[0]))
+    losers: list[tuple[Entry, Delivery]] = []
+    for entry in (winner, *ranked[:_RUNNERS_UP]):
+        delivery = entry.finished or _bundle(job, entry)
+        if not delivery.slower_elsewhere:
+            for loser, lost in losers:
+                loser.candidate.failure = f"it is slower than the upload at {lost.slower_elsewhere}"
+            return entry, delivery
+        losers.append((entry, delivery))
+    return losers[0]
 
 
 def _break_ties(job: Optimization, rivals: list[Entry]) -> Entry:

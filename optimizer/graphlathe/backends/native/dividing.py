@@ -18,7 +18,7 @@ from graphlathe.bundles.traced import input_symbols
 from graphlathe.bundles.wiring import Step, Wiring
 from graphlathe.ir.cost import flops
 from graphlathe.ir.graph import Graph
-from graphlathe.ir.nodes import module_path, operand, operator_name, short_name, tensors_in
+from graphlathe.ir.nodes import module_path, operand, operator_name, short_name
 from graphlathe.partition import pieces
 from graphlathe.partition.flow import Flow, symbols_in
 from graphlathe.partition.plan import counted, split
@@ -87,7 +87,7 @@ def divide(
 
 def _updates(result: Node, given: Node) -> bool:
     """As a cache is filled. Nothing else may read what was there."""
-    readers = [reader for reader in given.users if tensors_in(reader)]
+    readers = [reader for reader in given.users if short_name(reader) != "sym_size"]
     only = readers == [result] and short_name(result) in ("index_copy", "index_put")
     operands: list[Node] = []
     map_arg(result.args, operands.append)

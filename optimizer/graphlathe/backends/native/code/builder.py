@@ -193,6 +193,7 @@ class Builder:
 
     @contextmanager
     def _branch(self, condition: Value, back_to: str | None) -> Iterator[None]:
+        assert condition.type.lanes == 1, "lanes cannot branch apart"
         inside, after = self._label(), self._label()
         self.do(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
         self.known = self.known.new_child()

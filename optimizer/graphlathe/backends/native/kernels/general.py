@@ -13,6 +13,7 @@ from graphlathe.backends.native.tensors.indices import (
     Derived,
     Index,
     Sum,
+    counters_of,
     rounded_up,
     smaller,
     stride_of,
@@ -37,8 +38,13 @@ class _Nest:
                 if period % lanes and 2 * period > lanes
                 else self.loops
             )
-        while len(self.loops) > 1 and (
-            self.loops[-1] % lanes != 0 or tuned(self.loops[-1]) < 4 * lanes
+        # Lanes loop together, so they cannot span windows of different sizes.
+        sums = (each.parts[2] for each in tensor.sample.walk() if each.kind == "reduce")
+        ragged = any(counters_of(counter.extent) for counters in sums for counter in counters)
+        while (
+            not ragged
+            and len(self.loops) > 1
+            and (self.loops[-1] % lanes != 0 or tuned(self.loops[-1]) < 4 * lanes)
         ):
             merged = [*self.loops[:-2], self.loops[-2] * self.loops[-1]]
             if not self._steps_evenly(merged) and 4 * tuned(self.loops[-1]) > lanes:
