@@ -21,7 +21,10 @@ def test_onnx_runtime_runs_what_it_can():
     net = Net(conv=nn.Conv2d(3, 4, 2, 2))
     result = split(net, X, dynamic=({0: Dim.DYNAMIC, 3: Dim.DYNAMIC},), accelerator="onnxruntime")
     assert sides(result) == "afa"
-    assert all("ONNX Runtime" in why and "i0" in why for why in reasons(result).values())
+    untried = (
+        "on ONNX Runtime, special_i0 in float32 has not been shown to agree with PyTorch there"
+    )
+    assert all(why.startswith(untried) for why in reasons(result).values())
     assert "onnxruntime" in result.report.needs
     for step in steps(result)[::2]:
         assert (result.path / step["onnx"] / "model.onnx").exists()

@@ -129,8 +129,8 @@ def _build(
         raise InvalidProgram("The program's inputs and outputs do not match its graph.")
     if samples and len(pytree.tree_leaves(samples)) != len(contents.info.inputs):
         raise InvalidProgram("The program's sample inputs do not match its inputs.")
-    if samples and (own := stand_ins.with_classes(program.call_spec.in_spec, samples)):
-        program.example_inputs = own
+    if samples:
+        program.example_inputs = stand_ins.with_classes(program.call_spec.in_spec, samples)
     return program
 
 

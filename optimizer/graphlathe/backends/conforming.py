@@ -90,7 +90,7 @@ def conform(flat: Flat, table: Table) -> Fitting:
         module.recompile()
     if flags:
         _return_flags(flat, flags)
-    if flags or fitting.respelled or fitting.guarded:
+    if fitting.respelled or fitting.guarded:
         held = [spec for spec in specs if spec.target]
         flat.program = assemble_flat(
             program.graph_module, held, program, example_inputs=program.example_inputs

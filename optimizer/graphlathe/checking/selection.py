@@ -37,10 +37,13 @@ def asked_sizes(maker: Inputs, options: Options) -> list[tuple[Sizes, float]]:
 
 
 def add_cases(
-    checker: Checker, maker: Inputs, given: Sequence[Call], options: Options
+    checker: Checker,
+    maker: Inputs,
+    mix: Sequence[tuple[Sizes, float]],
+    given: Sequence[Call],
+    options: Options,
 ) -> list[Load]:
     """The workloads first, then the user's inputs, other values, other sizes and awkward values."""
-    mix = asked_sizes(maker, options)
     sizes, loads = mix[0][0], [Load(maker.make(each, 0), share) for each, share in mix]
     own = given[1:] if given and maker.sizes_of(given[0]) == sizes else given
     for call in [*(x.call for x in loads), *(maker.altered(each, lambda _, x: x) for each in own)]:

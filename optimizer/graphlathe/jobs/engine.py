@@ -193,9 +193,10 @@ def _prepare(
             raise InvalidOptions("inputs must be a list of (args, kwargs) pairs")
     given = [with_classes(upload.call_spec.in_spec, tuple(call)) for call in given]
     maker = Inputs(functional, given[0] if given else upload.example_inputs)
-    sizes = asked_sizes(maker, options)[0][0]
+    mix = asked_sizes(maker, options)
+    sizes, _ = mix[0]
     checker = Checker(upload, functional, options.tolerance)
-    loads = add_cases(checker, maker, given, options)
+    loads = add_cases(checker, maker, mix, given, options)
     correct_output_strides(functional, checker.outputs())
     tuner = Tuner(device, options.tuning_seconds, stored_size(upload))
     target = options.target or ("cuda" if on_cuda else "cpu")

@@ -31,7 +31,7 @@ from graphlathe.report import (
     Timing,
     Verification,
 )
-from graphlathe.support.aliases import Call, Progress
+from graphlathe.support.aliases import Progress
 from graphlathe.timing.measure import Rewound, interleave, is_unclear, paired
 from graphlathe.timing.tuning import Tuner
 from graphlathe.timing.turns import take_turns
@@ -59,10 +59,6 @@ class Optimization:
     limits: Limits | None = None
     custom_ops: Sequence[str] = ()
 
-    @property
-    def workload(self) -> Call:
-        return self.loads[0].call
-
     def quiet(self) -> "Optimization":
         """The job with no progress reports, which would start over for each further graph."""
         return replace(self, progress=lambda stage, fraction: None)
@@ -74,7 +70,7 @@ class Optimization:
 
     def leaves(self, changes: Sequence[InterfaceChange] = ()) -> list[Any]:
         """A copy of the workload, flattened."""
-        call = convert_inputs(self.upload, changes, own_copy(self.workload))
+        call = convert_inputs(self.upload, changes, own_copy(self.loads[0].call))
         return flatten_call(self.upload, call)[0]
 
     def bind(
