@@ -15,7 +15,7 @@ extras = project["optional-dependencies"]
 service = project["dependencies"] + extras["server"]
 lists = {
     "api.txt": [line for line in service if not line.startswith("torch")],
-    "worker.txt": [*service, *extras["onnx"], "torchvision"],
+    "worker.txt": [*service, *extras["onnx"], *extras["tflite"], *extras["pte"], "torchvision"],
     "gpu-worker.txt": [*service, *extras["onnx-gpu"], "torchvision"],
 }
 for name, lines in lists.items():
@@ -32,6 +32,9 @@ ARG TORCH_INDEX_URL=
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=requirements,source=/worker.txt,target=/tmp/requirements.txt \
     pip install ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} -r /tmp/requirements.txt
+# The pins of LiteRT's converter clash with ours.
+RUN python -m venv /usr/local/litert && /usr/local/litert/bin/pip install --only-binary pydantic-core \
+    ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} 'litert-torch==0.10.*' 'jax<0.12'
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
 USER 10001
 CMD ["graphlathe", "worker"]

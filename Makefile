@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: install demo test lint
 
-install: .venv/installed
+install: .venv/installed .venv/litert/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -11,7 +11,14 @@ install: .venv/installed
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable '.[dev]'
 	touch $@
 
-demo: install
+# Its pins clash with ours. Without --only-binary, a pydantic that has no wheel here is chosen,
+# and it cannot convert GELU with a later JAX.
+.venv/litert/installed: | .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/litert
+	$(BIN)/uv pip install --quiet --python .venv/litert --only-binary pydantic-core 'litert-torch==0.10.*' 'jax<0.12'
+	touch $@
+
+demo: .venv/installed
 	$(BIN)/python -m benchmarks.demo
 
 # Idle OpenMP threads must not spin while two test processes share the cores.

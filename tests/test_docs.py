@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 import graphlathe
+from graphlathe.catalog.runtimes import LITERT
+from tests.support import require_program
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,6 +30,20 @@ def test_the_examples_run(tmp_path, monkeypatch):
     files = [torch.export.load(name).module() for name in ("fast.pt2", "edge.pt2")]
     for result in (run(image) for run in (*files, graphlathe.load("model.fast"))):
         torch.testing.assert_close(result, example["model"](image), rtol=1e-4, atol=1e-4)
+
+
+def test_the_recipe_for_phones_runs(tmp_path, monkeypatch):
+    require_program(str(LITERT.python))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    export, run = blocks("docs/edge.md", "python")
+    exec(export, example := {})
+    commands = blocks("docs/edge.md", "sh")[0].splitlines()
+    assert [job.wait() for job in [subprocess.Popen(line.split()) for line in commands]] == [0, 0]
+    exec(run, example)
+    expected = example["model"](example["image"]).detach()
+    for result in (torch.from_numpy(example["from_litert"]), example["from_executorch"]):
+        assert (result - expected).abs().max() < 1e-4 * expected.abs().max()
 
 
 def test_links_lead_somewhere():

@@ -1,6 +1,7 @@
 """Commands that look without changing anything: `inspect` and `rules`."""
 
 import json
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +14,11 @@ from graphlathe.bundles.manifest import (
     Manifest,
     read_manifest,
 )
+from graphlathe.bundles.single_file import bundle_within, unpack
 from graphlathe.catalog.rules import RULES
 from graphlathe.display import units
 from graphlathe.display.tables import Row, Table
+from graphlathe.limits import Limits
 from graphlathe.support.wording import mistakes
 from graphlathe_cli.summary import print_report
 from graphlathe_cli.terminal import AsJson, print_json, print_table, say
@@ -76,6 +79,9 @@ def inspect(
     found: ArchiveInfo | Manifest | Report
     if file.is_dir():
         found = read_manifest(file)
+    elif (inside := bundle_within(file, Limits())) is not None:
+        with tempfile.TemporaryDirectory() as scratch:
+            found = read_manifest(unpack(file, Path(scratch)) / inside)
     else:
         found = read_report(file) if file.suffix.lower() == ".json" else validate(file)
     if as_json:

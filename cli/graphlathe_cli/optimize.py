@@ -81,13 +81,14 @@ def optimize(
         Path, typer.Argument(metavar="IN.pt2", exists=True, dir_okay=False, help="The export.")
     ],
     output: Annotated[
-        Path | None, _flag(None, "OUT", "The result: a .pt2 file, or a folder.", "--output", "-o")
+        Path | None, _flag(None, "OUT", "The result: a file, or a folder.", "--output", "-o")
     ] = None,
     target: Annotated[Target | None, _option("target", None)] = None,
     format: Annotated[
         str | None,
         _flag(None, "FORMAT", f"One of {', '.join(formats())}.", show_default=PLAIN),
     ] = None,
+    converter: Annotated[str | None, _option("converter", None, "NAME")] = None,
     runtimes: Annotated[list[str] | None, _option("runtimes", None, "NAME", "--runtime")] = None,
     report_file: ReportFile = None,
     html_file: HtmlFile = None,

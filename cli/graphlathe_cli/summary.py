@@ -30,6 +30,7 @@ def print_report(report: Report, name: str) -> None:
     """The details first, so that the outcome is what stays on the screen."""
     print_table(tables.passes(report))
     print_table(tables.transposes(report), _MOST_ROWS // 2)
+    print_table(tables.outside_delegates(report), _MOST_ROWS // 2)
     print_table(tables.candidates(report))
     for table in split_tables(report):
         print_table(table, None if report.options.dry_run else _MOST_ROWS)

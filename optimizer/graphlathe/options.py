@@ -39,6 +39,19 @@ Format = Annotated[
     AfterValidator(_known_format),
     WithJsonSchema({"type": "string", "enum": table.formats()}),
 ]
+
+
+def _known_converter(name: str) -> str:
+    if name not in table.converters():
+        raise ValueError(f"no converter is called {name!r}; {suggestion(name, table.converters())}")
+    return name
+
+
+Converter = Annotated[
+    str,
+    AfterValidator(_known_converter),
+    WithJsonSchema({"type": "string", "enum": table.converters()}),
+]
 Name = Annotated[str, Field(min_length=1, max_length=500, pattern=r"^[^\x00-\x1f]+$")]
 Names = Annotated[list[Name], Field(max_length=1000)]
 Shape = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
@@ -64,6 +77,9 @@ class Options(BaseModel):
     target: Target | None = Field(None, description="Default: the device of the export.")
     format: Format = Field(
         PLAIN, description="`split` with an accelerator; `fastest` with runtimes."
+    )
+    converter: Converter | None = Field(
+        None, description="What an `edge` result is made for: `litert`, or `executorch`."
     )
     runtimes: Names = Field([], description="Limit the race to these runtimes.")
     enable: Names = Field([], description="Rules to apply even where timing shows no gain.")
@@ -115,6 +131,14 @@ class Options(BaseModel):
         splits = any(given.get(key) for key in ("accelerator", "unsupported", "dry_run"))
         return {**given, "format": SPLIT} if splits else given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _implied_target(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("target"):
+            return given
+        converts = given.get("converter") or table.converter_to(given.get("format"))
+        return {**given, "target": "edge"} if converts else given
+
     @model_validator(mode="after")
     def _consistent(self, info: ValidationInfo) -> Self:
         if self.tolerance and self.tolerance > 1 and info.context != _RECORDED:
@@ -134,6 +158,11 @@ class Options(BaseModel):
             raise ValueError("accelerator, unsupported and dry_run go with format 'split'")
         if self.target == "edge" and any(row.local for row in table.entrants(self.format, "cpu")):
             raise ValueError(f"format {self.format!r} needs the device at hand: use cpu or cuda")
+        own = table.converter_to(self.format)
+        if (own or self.converter) and self.target != "edge":
+            raise ValueError(f"{self.converter or self.format!r} goes with target 'edge'")
+        if own and self.converter not in (None, own.name):
+            raise ValueError(f"format {self.format!r} is made by the converter {own.name!r}")
         return self
 
     def enables(self, name: object) -> bool:
@@ -149,6 +178,13 @@ class Options(BaseModel):
     def requests_a_rewrite(self) -> bool:
         """Whether the upload as it is would not do, however fast."""
         return bool(self.enable or self.channels_last or self.shuffle_inputs)
+
+    @property
+    def made_for(self) -> table.Runtime:
+        """The converter that reads the result, if its target is `edge`."""
+        return (
+            table.converter_to(self.format) or table.RUNTIMES[self.converter or table.LITERT.name]
+        )
 
     @property
     def runs_partitions_on_a_gpu(self) -> bool:

@@ -20,7 +20,9 @@ class Figures(BaseModel):
     nodes: int
     flops: int
     size_bytes: int
-    transposes: Traffic = Field(description="What a channels-last backend needs.")
+    transposes: Traffic = Field(
+        description="Those in a converted file, or else what a channels-last backend needs."
+    )
     layout_copies: Traffic = Field(description="Copies into another order that PyTorch executes.")
 
 
@@ -100,7 +102,7 @@ class GraphNode(BaseModel):
     inputs: list[str]
     shape: str = ""
     layout: Literal["channels-first", "channels-last", "other"] = "other"
-    transpose: bool = False
+    transpose: int = Field(0, description="How many of the transposes it forces.")
     group: str | None = Field(None, description="Its partition or fusion group.")
 
 
@@ -152,7 +154,7 @@ class Partition(BaseModel):
 
 
 class Fallback(BaseModel):
-    """An operator that stays in PyTorch."""
+    """An operator that stays in PyTorch, or outside the delegates."""
 
     node: str
     operator: str
@@ -238,6 +240,24 @@ class Breakdown(BaseModel):
     peak_bytes: float = Field(description="Measured for each second, on as many as the weights.")
 
 
+class Inventory(BaseModel):
+    """What is in a .tflite or .pte file."""
+
+    size_bytes: int
+    delegates: int = Field(description="The parts that XNNPACK runs.")
+    transposes: list[Transpose]
+    outside: list[Fallback] = Field(description="The operators that are in no delegate.")
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic(count=len(self.transposes), bytes=sum(x.bytes for x in self.transposes))
+
+
+class Converted(BaseModel):
+    before: Inventory | None = Field(description="The upload's own conversion, if there is one.")
+    after: Inventory
+
+
 class Environment(BaseModel):
     hardware: str = Field(description="The CPU or GPU model that was timed.")
     threads: int
@@ -269,5 +289,6 @@ class Report(BaseModel):
     candidates: list[Candidate] = []
     split: SplitReport | None = None
     breakdown: Breakdown | None = None
+    converted: Converted | None = None
     graphs: Graphs = Graphs()
     seconds: float = 0

@@ -112,6 +112,7 @@ def cross_attention(s, x, y, mask=None):
 
 MANY_TOKENS, QUERIES = [(2, 20, 16)], [(2, 2, 16), (2, 20, 16)]
 IMAGE, TOKENS, QKV = [(2, 4, 6, 6)], [(2, 6, 6)], [(2, 2, 5, 5)] * 3
+EXECUTORCH = {"target": "edge", "converter": "executorch"}
 EDGE, DYNAMIC = {"target": "edge"}, {"dynamic": [{0: Dim("batch"), 2: Dim.AUTO}]}
 SDPA = "scaled_dot_product_attention"
 linear, norm2d = nn.Linear, nn.BatchNorm2d
@@ -222,7 +223,7 @@ fires("merge-siblings siblings", "heads", lambda s, x: (s.a(x).relu(), s.b(x).re
 ignores("merge-siblings siblings", "padding", lambda s, x: (s.a(x), s.b(x)), IMAGE, {"convolution": 2}, a=conv(), b=conv(padding=0))
 
 fires("rank-four rank_four", "1d", lambda s, x: s.b(s.n(s.a(x).relu())), [(2, 4, 9)], {"contiguous": 2}, DYNAMIC, a=nn.Conv1d(4, 4, 3, dilation=2), n=nn.GroupNorm(2, 4), b=nn.ConvTranspose1d(4, 2, 3, 2, groups=2))
-ignores("rank-four rank_four", "converter", lambda s, x: s.a(x), [(2, 4, 9)], {"convolution": 1}, EDGE, a=nn.Conv1d(4, 4, 3))
+ignores("rank-four rank_four", "an image", lambda s, x: s.a(x), IMAGE, {"reshape": 0}, EDGE, a=conv())
 fires("conv-shuffle conv_shuffle", "padded", lambda s, x: s.c(x.sin()), [(2, 3, 15, 18)], {}, c=nn.Conv2d(3, 8, (7, 5), (2, 3), (3, 1)))
 fires("conv-shuffle conv_shuffle", "1d", lambda s, x: s.c(x), [(2, 3, 17)], {}, {"dynamic": [{0: Dim.AUTO}]}, c=nn.Conv1d(3, 8, 4, 4))
 fires("conv-shuffle conv_shuffle", "3d", lambda s, x: s.c(x), [(1, 2, 5, 6, 7)], {}, c=nn.Conv3d(2, 4, 3, (1, 2, 2), 1))
@@ -252,7 +253,28 @@ declines("spell-out group_norm", "half", lambda s, x: F.group_norm(x.bfloat16(),
 fires("split-heads split_heads", "separate", lambda s, x: F.scaled_dot_product_attention(*(heads(f(x)) for f in (s.q, s.k, s.v)), s.m), TOKENS, {SDPA: 0}, EDGE | {"dynamic": [{0: Dim.AUTO}]}, **projections, m=rand(2, 6, 6))
 fires("split-heads split_heads", "fused", lambda s, x: attend(*s.f(x).unflatten(-1, (3, 2, 2)).permute(2, 0, 3, 1, 4)), TOKENS, {SDPA: 0}, EDGE, f=linear(6, 12))
 fires("split-heads split_heads", "given mask", lambda s, x: F.scaled_dot_product_attention(*(heads(f(x)) for f in (s.q, s.k, s.v)), x[:, None] > 1), TOKENS, {SDPA: 0}, EDGE, **projections)
-ignores("split-heads split_heads", "no transpose", lambda s, x: attend(*(f(x).reshape(2, 2, 6, 3) for f in (s.q, s.k, s.v))), TOKENS, {SDPA: 1}, EDGE, **projections)
+fires("split-heads split_heads", "causal", lambda s, x: F.scaled_dot_product_attention(*(heads(f(s.n(x))) for f in (s.q, s.k, s.v)), is_causal=True), TOKENS, {SDPA: 0, "masked_fill": 0}, EDGE, **projections, n=nn.LayerNorm(6))
+fires("split-heads split_heads", "causal, any keys", lambda s, k, q, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), [(2, 2, 5, 3), (2, 2, 4, 3), (2, 2, 5, 3)], {SDPA: 0, "masked_fill": 1}, EDGE)
+fires("split-heads split_heads", "grouped", lambda s, q, k: F.scaled_dot_product_attention(q, k, k * 2, s.m, enable_gqa=True), [(2, 4, 5, 3), (2, 2, 6, 3)], {SDPA: 0}, EDGE, m=rand(4, 5, 6))
+fires("split-heads split_heads", "features first", lambda s, x: attend(*(heads(f(x)) for f in (s.q, s.k, s.v))), [(1, 16, 6)], {"bmm": 4, "linear": 1}, EXECUTORCH, **projections)
+fires("split-heads split_heads", "half", lambda s, x: F.scaled_dot_product_attention(*[heads(x.half())] * 3).float() * 1e-2, TOKENS, {SDPA: 0}, EDGE | {"tolerance": 5e-3})
+declines("split-heads split_heads", "dynamic and causal", lambda s, x: F.scaled_dot_product_attention(x, x, x, is_causal=True), IMAGE, "causal mask", EDGE | DYNAMIC)
+fires("split-heads heads_for_others", "rotated", lambda s, x: heads(s.q(x)).sin(), [(1, 5, 6)], {"permute": 0}, EDGE, **projections)
+ignores("split-heads heads_for_others", "read as rows too", lambda s, x: (heads(y := s.q(x)).sin(), y.cos()), [(1, 5, 6)], {"linear": 1, "matmul": 0}, EDGE, **projections)
+fires("read-in-place strided_features", "heads", lambda s, x: s.f(F.hardswish(x.transpose(1, 2).flatten(2))), [(2, 3, 5, 8)], {"convolution": 1}, EDGE | DYNAMIC, f=linear(24, 4))
+fires("read-in-place strided_features", "patches", lambda s, x: s.f(s.n(x.view(2, 2, 2, 3, 2, 4).permute(0, 1, 3, 4, 2, 5).flatten(3))), [(2, 4, 6, 4)], {"convolution": 1}, EDGE, f=linear(16, 4), n=nn.LayerNorm(16))
+declines("read-in-place strided_features", "short runs", lambda s, x: s.f(x.transpose(1, 2).flatten(2)), [(2, 3, 5, 2)], "too short", EDGE, f=linear(6, 4))
+ignores("read-in-place strided_features", "rows reordered", lambda s, x: s.f(x.permute(2, 0, 1, 3).flatten(2)), [(2, 3, 5, 8)], {"convolution": 0}, EDGE, f=linear(24, 4))
+fires("spell-out padded_pool", "counted", lambda s, x: F.avg_pool2d(x, 3, 2, (1, 0)), IMAGE, {"constant_pad_nd": 1}, EXECUTORCH)
+ignores("spell-out padded_pool", "not counted", lambda s, x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), IMAGE, {"constant_pad_nd": 0}, EXECUTORCH)
+fires("delegable row_norm", "both", lambda s, x: s.n(x) + s.r(x), IMAGE, {"rsqrt": 2}, EXECUTORCH, n=nn.LayerNorm([6, 6]), r=nn.RMSNorm(6))
+declines("delegable row_norm", "double", lambda s, x: F.layer_norm(x.double(), [6]), IMAGE, "float32", EXECUTORCH)
+fires("delegable select", "last", lambda s, x: x[:, -1].sin(), IMAGE, {"select": 0}, EXECUTORCH)
+ignores("delegable select", "dynamic", lambda s, x: x[:, :, -1].sin(), IMAGE, {"select": 1}, EXECUTORCH | DYNAMIC)
+fires("delegable roll", "two axes", lambda s, x: x.roll((-2, 7, 4), (2, 3, 1)), IMAGE, {"cat": 2}, EXECUTORCH)
+ignores("delegable roll", "flat", lambda s, x: x.roll(3), IMAGE, {"roll": 1}, EXECUTORCH)
+fires("delegable expand", "floats", lambda s, x: x[:, :1].expand(3, -1, 5, -1, -1).cumsum(2), IMAGE, {"expand": 0}, EXECUTORCH)
+ignores("delegable expand", "integers", lambda s, x: x[:, :1].long().expand(-1, 5, -1, -1).cumsum(1), IMAGE, {"expand": 1}, EXECUTORCH)
 
 FUSED = {"portable": False}
 fires("conv-kernel conv_kernel", "residual", lambda s, x: s.a((s.b(y := F.silu(s.a(x))) + y).relu()), IMAGE, {"_convolution_pointwise": 3, "relu": 1, "silu": 0}, FUSED | DYNAMIC, a=conv(), b=conv())

@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from graphlathe.backends.eager.build import Eager
-from graphlathe.backends.edge.build import for_converters
+from graphlathe.backends.executorch.build import ExecuTorch
+from graphlathe.backends.litert.build import LiteRt
 from graphlathe.catalog.rules import RULES
 from graphlathe.passes import simplify
 from graphlathe.passes.pipeline import pipeline
@@ -68,9 +69,8 @@ def assert_hides_no_nan(done, inputs):
 
 
 def test_every_rule_function_has_both_kinds_of_case():
-    steps = [
-        step for step in pipeline(for_converters(Eager().traits("cpu"))) if step.name != "cuda"
-    ]
+    traits = (backend().traits("cpu") for backend in (Eager, LiteRt, ExecuTorch))
+    steps = [step for each in traits for step in pipeline(each) if step.name != "cuda"]
     rules = [rule for step in steps for rule in getattr(step.run, "keywords", {}).get("rules", ())]
     wanted = {f"{rule.name} {rule.rewrite.__name__}" for rule in (*rules, *simplify.RULES)}
     elsewhere = ("layout", "precision", "cuda", "openvino")

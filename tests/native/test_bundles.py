@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,11 +72,14 @@ def test_calls_side_by_side_do_not_mix(result, threads):
 
 def test_idle_threads_sleep_and_a_fork_goes_on(result):
     run, x = graphlathe.load(result.path, threads=4), images(200).numpy()
+    others = set(Path("/proc/self/task").iterdir())
     expected = run(x)
-    time.sleep(0.3)
-    before = time.process_time()
-    time.sleep(0.3)
-    assert time.process_time() - before < 0.1
+    pool = set(Path("/proc/self/task").iterdir()) - others
+    assert len(pool) == 3
+    deadline = time.monotonic() + 60
+    while not all("(sleeping)" in (thread / "status").read_text() for thread in pool):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
     if not (child := os.fork()):
         os._exit(0 if np.array_equal(run(x), expected) else 1)
     assert os.waitpid(child, 0)[1] == 0

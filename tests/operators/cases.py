@@ -222,6 +222,8 @@ for rank, shape in BY_RANK.items():
     case(call(f"conv{rank}d", None, ones, "same"), shape, Weight((6, 4, *(2,) * rank)))
     case(call(f"conv{rank}d", None, ones, "valid"), shape, Weight((6, 4, *kernel)))
     case(call(f"conv_transpose{rank}d", [2] * rank, ones, ones, 2), shape, Weight((4, 3, *kernel)), Weight((6,)))
+    case(call(f"conv_transpose{rank}d", [2] * rank, ones), shape, Weight((4, 3, *(4,) * rank)), Weight((3,)))
+    case(call("convolution", [2] * rank, ones, ones, True, [0] * rank, 1), shape, Weight((4, 3, *(4,) * rank)), Weight((3,)))
     case(call("convolution", None, ones, [2] * rank, [2] * rank, False, [0] * rank, 4), shape, Weight((4, 1, *kernel)))
     case(call("convolution", [2] * rank, ones, ones, True, ones, 1), shape, Weight((4, 3, *kernel)), Weight((3,)))
     for ceil in FLAGS:

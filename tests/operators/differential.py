@@ -114,7 +114,7 @@ def program_of(trials):
 
 def built(backend, flat):
     with tempfile.TemporaryDirectory() as folder:
-        backend.convert(flat.program, Path(folder), {})
+        backend.convert(flat.program, Path(folder), {**backend.first_settings(0)})
         return backend.start(Path(folder), {})
 
 
@@ -150,17 +150,13 @@ def _casts_to_integers(trial, result):
 
 def _nearby(trial, given):
     random, results = torch.Generator().manual_seed(0), []
-    for _ in range(3):
-        moved = [
-            x
-            * (1 + torch.finfo(x.dtype).eps * torch.randint(-2, 3, x.shape, generator=random)).to(
-                x.dtype
-            )
-            if x.is_floating_point()
-            else x
-            for x in given
-        ]
-        results.append(trial(*moved))
+
+    def moved(x):
+        steps = torch.tensor([-2, -1, 1, 2])[torch.randint(4, x.shape, generator=random)]
+        return x * (1 + torch.finfo(x.dtype).eps * steps).to(x.dtype)
+
+    for _ in range(4):
+        results.append(trial(*(moved(x) if x.is_floating_point() else x for x in given)))
     return results
 
 

@@ -6,6 +6,7 @@ import site
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from graphlathe.catalog.runtimes import RUNTIMES
 from graphlathe.support.forks import ForkServer, ServerDied
 from graphlathe_app.errors import StorageFull
 from graphlathe_workers.job_folder import DISK_FULL, TURN_LOST, Assignment
@@ -38,6 +39,7 @@ def _environment(gpu: str | None) -> dict[str, str]:
         for name, value in os.environ.items()
         if name in _PASSED_NAMES or name.startswith(_PASSED_PREFIXES)
     }
+    passed |= {r.variable: str(r.python.parents[1]) for r in RUNTIMES.values() if r.kept_apart}
     return passed | {
         "CUDA_VISIBLE_DEVICES": gpu or "",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Asking whether there is a GPU must not start CUDA.

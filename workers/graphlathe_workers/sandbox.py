@@ -14,6 +14,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from graphlathe.catalog.runtimes import RUNTIMES
+
 _libc = ctypes.CDLL(None, use_errno=True)
 LINUX = sys.platform == "linux"
 
@@ -114,6 +116,7 @@ def _seal_kernel_settings() -> None:
 
 def _installation() -> Iterator[Path]:
     yield from map(Path, [*_SYSTEM.split(), sys.prefix, sys.base_prefix, *sys.path])
+    yield from (row.python.parents[1] for row in RUNTIMES.values() if row.kept_apart)
     yield from (Path("/etc", name) for name in _ETC.split())
     for variable in ("LD_LIBRARY_PATH", "CUDA_HOME"):
         yield from map(Path, filter(None, os.environ.get(variable, "").split(os.pathsep)))

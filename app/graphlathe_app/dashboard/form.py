@@ -10,7 +10,7 @@ from graphlathe.options import Options
 # Where the API's description says too little for a form.
 _HINTS = {
     "target": "The device of the export by default; edge is for converters and NPUs.",
-    "format": "pt2 opens in stock PyTorch; fastest races every runtime.",
+    "format": "pt2 opens in stock PyTorch, fastest races the runtimes, tflite and pte suit phones.",
     "accelerator": "Split the graph between this and the CPU.",
 }
 

@@ -49,6 +49,10 @@ class Fitting:
     # Each node with a shield or a check that it got. These do no harm on another runtime.
     guarded: set[tuple[str, str]] = field(default_factory=set)
 
+    @property
+    def changes(self) -> bool:
+        return bool(self.respelled or self.guarded)
+
     def covers(self, other: "Fitting") -> bool:
         return self.respelled == other.respelled and self.guarded >= other.guarded
 
@@ -90,7 +94,7 @@ def conform(flat: Flat, table: Table) -> Fitting:
         module.recompile()
     if flags:
         _return_flags(flat, flags)
-    if fitting.respelled or fitting.guarded:
+    if fitting.changes:
         held = [spec for spec in specs if spec.target]
         flat.program = assemble_flat(
             program.graph_module, held, program, example_inputs=program.example_inputs

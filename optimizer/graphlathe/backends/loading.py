@@ -3,8 +3,8 @@
 import shutil
 import tempfile
 import weakref
-import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -12,11 +12,11 @@ from typing import Any
 from graphlathe.bundles.loaded import Bundle
 from graphlathe.bundles.machine import require
 from graphlathe.bundles.manifest import read_manifest
+from graphlathe.bundles.single_file import bundle_within, unpack
 from graphlathe.catalog.runtimes import RUNTIMES, SPLIT, TORCH
-from graphlathe.errors import InvalidOptions, InvalidProgram, Unsupported
+from graphlathe.errors import InvalidOptions, Unsupported
 from graphlathe.limits import Limits
 from graphlathe.support.aliases import StrPath
-from graphlathe.support.files import MANIFEST
 
 _START_OF_SPLIT = "graphlathe.backends.split.load:start"
 
@@ -29,7 +29,7 @@ def load(
     custom_ops: Sequence[str] = (),
     limits: Limits | None = None,
 ) -> Callable[..., Any]:
-    """A result (a .pt2 file, a bundle or its zip) as a callable with the original's signature.
+    """A result (one file, a bundle or its zip) as a callable with the original's signature.
 
     `threads` is what each call may use. `runtime` picks another of those that the bundle passed its
     check on. `custom_ops` names modules that register operators.
@@ -44,23 +44,18 @@ def load(
         import_modules(custom_ops)
     if path.is_dir():
         return _load_bundle(path, threads, runtime)
-    if (inside := _bundle_within(path, limits)) is None:
-        from graphlathe.archive.reader import read
+    if (inside := bundle_within(path, limits)) is not None:
+        with ExitStack() as cleanup:
+            scratch = Path(tempfile.mkdtemp(prefix="graphlathe-"))
+            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+            loaded = _load_bundle(unpack(path, scratch) / inside, threads, runtime)
+            # Runtimes may map their weights from the files.
+            weakref.finalize(loaded, cleanup.pop_all().close)
+        return loaded
+    from graphlathe.archive.reader import read
 
-        _check_choices(TORCH.name, [TORCH.name], threads, runtime)
-        return read(path, limits=limits, custom_ops=custom_ops).program.module()
-    folder = Path(tempfile.mkdtemp(prefix="graphlathe-"))
-    try:
-        shutil.unpack_archive(path, folder, "zip")
-        loaded = _load_bundle(folder / inside, threads, runtime)
-    except BaseException as error:
-        shutil.rmtree(folder)
-        if isinstance(error, zipfile.BadZipFile):
-            raise InvalidProgram(f"{path} is damaged: {error}") from None
-        raise
-    # Runtimes may map their weights from the files.
-    weakref.finalize(loaded, shutil.rmtree, folder, ignore_errors=True)
-    return loaded
+    _check_choices(TORCH.name, [TORCH.name], threads, runtime)
+    return read(path, limits=limits, custom_ops=custom_ops).program.module()
 
 
 def _load_bundle(folder: Path, threads: int | None, runtime: str | None) -> Bundle:
@@ -85,21 +80,3 @@ def _check_choices(name: str, passed: list[str], threads: int | None, runtime: s
         )
     if threads and not (name in RUNTIMES and RUNTIMES[name].own_threads):
         raise InvalidOptions("This result runs on torch's threads: call `torch.set_num_threads`.")
-
-
-def _bundle_within(path: Path, limits: Limits) -> Path | None:
-    """Where a zip keeps its manifest: at the top, or in the folder that was zipped."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            entries = archive.infolist()
-    except (OSError, zipfile.BadZipFile):
-        return None  # The archive reader says what such a file is.
-    limits.check("entries", len(entries))
-    limits.check("expanded_bytes", sum(entry.file_size for entry in entries))
-    names = [Path(entry.filename) for entry in entries]
-    found = (
-        name.parent
-        for name in names
-        if name.name == MANIFEST and len(name.parts) <= 2 and name.parts[0] not in ("/", "..")
-    )
-    return next(found, None)

@@ -15,7 +15,7 @@ from graphlathe.bundles.runners import FlatCall
 from graphlathe.catalog.runtimes import Runtime
 from graphlathe.ir.graph import Graph
 from graphlathe.options import Target
-from graphlathe.report import Breakdown
+from graphlathe.report import Breakdown, Inventory
 from graphlathe.rewriting.context import Traits
 
 
@@ -66,6 +66,10 @@ class Backend(Protocol):
 
     def breakdown(self, folder: Path, inputs: list[Any]) -> Breakdown | None:
         """Where the time of a call on these flat inputs goes, if it can tell."""
+        return None
+
+    def inventory(self, folder: Path) -> Inventory | None:
+        """What is in a file for a phone, if one was written."""
         return None
 
     def needs(self, details: Details, device: torch.device) -> Needs:

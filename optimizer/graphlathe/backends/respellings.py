@@ -173,3 +173,39 @@ def _copy(_: Any, old: Tensor, new: Tensor, non_blocking: bool = False) -> Tenso
 def _squeeze(operator: Any, x: Tensor, *axes: Any) -> Tensor:
     """The exporter fails where no axis has size one."""
     return x.reshape(operator(x, *axes).shape)
+
+
+@_respells("flip")
+def _flip(operator: Any, x: Tensor, axes: list[int]) -> Tensor:
+    for axis in axes:
+        x = operator(x, [axis])
+    return x
+
+
+@_respells("upsample_nearest2d")
+def _nearest(operator: Any, x: Tensor, sizes: Any, factors: Any) -> Tensor:
+    """Runtimes agree on which pixel is nearest only for whole factors."""
+    sizes_made = sizes or [int(old * by) for old, by in zip(x.shape[2:], factors, strict=True)]
+    pairs = list(zip(x.shape[2:], sizes_made, strict=True))
+    ratios = factors or [new / old for old, new in pairs]
+    if all(ratio % 1 == 0 for ratio in ratios):
+        return operator(x, sizes, factors)
+    for axis, ((old, new), ratio) in enumerate(zip(pairs, ratios, strict=True), start=2):
+        places = torch.arange(new, dtype=torch.float32, device=x.device) * (1 / ratio)
+        x = x.index_select(axis, places.floor().clamp(max=old - 1).long())
+    return x
+
+
+@_respells("upsample_bilinear2d")
+def _bilinear(operator: Any, x: Tensor, sizes: Any, corners: bool, factors: Any) -> Tensor:
+    """Runtimes take the factor from the sizes, which have been rounded."""
+    exact = [old * factor for old, factor in zip(x.shape[2:], factors or (), strict=False)]
+    if corners or all(size % 1 == 0 for size in exact):
+        return operator(x, sizes, corners, factors)
+    for axis, (size, factor) in enumerate(zip(exact, factors, strict=True), start=2):
+        centres = torch.arange(int(size), dtype=x.dtype, device=x.device) + 0.5
+        places = (centres * (1 / factor) - 0.5).clamp(min=0)
+        below, share = places.floor().long(), (places - places.floor()).view(-1, *[1] * (3 - axis))
+        above = (below + 1).clamp(max=x.shape[axis] - 1)
+        x = x.index_select(axis, below) * (1 - share) + x.index_select(axis, above) * share
+    return x

@@ -84,10 +84,15 @@ class Cuda(RuleName):
 class Edge(RuleName):
     SPELL_OUT = "Write norms, PReLU, global pooling and pixel shuffle for any layout."
     SPLIT_HEADS = "Project straight into attention heads, so that they need no transpose."
+    READ_IN_PLACE = "Let a linear layer read heads or patches where they lie, as a convolution."
 
 
 class Layout(RuleName):
     CHANNELS_LAST = "Choose each tensor's memory order by a minimum cut."
+
+
+class Delegate(RuleName):
+    DELEGABLE = "Write norms, selects, rolls and expands in operators that XNNPACK takes."
 
 
 class Kernels(RuleName):

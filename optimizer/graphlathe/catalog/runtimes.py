@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from importlib.util import find_spec
+from pathlib import Path
 
 from graphlathe.catalog import rules
 from graphlathe.errors import Unsupported
@@ -35,7 +37,21 @@ class Runtime:
     own_threads: bool = False
     # Its kernels are ours. It is built first, and only from the one graph that is made for it.
     leads: bool = False
+    # It makes one file for a phone, and is in no race with others.
+    converts: bool = False
+    # The package that converts for it, if its pins need an environment of its own.
+    kept_apart: str = ""
     passes: tuple[type[rules.RuleName], ...] = ()
+
+    @property
+    def variable(self) -> str:
+        return f"GRAPHLATHE_{self.name.upper()}_ENV"
+
+    @property
+    def python(self) -> Path:
+        """That of the environment which holds `kept_apart`."""
+        folder = os.environ.get(self.variable) or Path(sys.prefix, self.name)
+        return Path(folder, "bin", "python").absolute()
 
     def lacks(self, device: str = "cpu") -> str | None:
         """Why this machine cannot build for it."""
@@ -43,6 +59,11 @@ class Runtime:
             return f"{self.name} needs a C++ compiler, and {compiler} is not on PATH"
         if device == "cuda" and self.gpu_package and not any(distributions(name=self.gpu_package)):
             return f"{self.name} needs the package {self.gpu_package} to use a GPU"
+        if self.kept_apart and not self.python.exists():
+            return (
+                f"{self.name} needs {self.kept_apart} in an environment of its own: make one at "
+                f"{self.python.parents[1]}, or name one in {self.variable}"
+            )
         missing = next((name for name in self.modules if find_spec(name) is None), None)
         return missing and f"{missing} is missing: install Graphlathe's `{self.extra}` extra"
 
@@ -87,6 +108,25 @@ _built_in(
     passes=(rules.Openvino,),
 )
 NATIVE = _built_in("native", "native", "Native", local=True, own_threads=True, leads=True)
+LITERT = _built_in(
+    "litert",
+    "tflite",
+    "LiteRt",
+    modules=("ai_edge_litert",),
+    extra="tflite",
+    own_threads=True,
+    converts=True,
+    kept_apart="litert-torch",
+)
+_built_in(
+    "executorch",
+    "pte",
+    "ExecuTorch",
+    modules=("executorch",),
+    extra="pte",
+    own_threads=True,
+    converts=True,
+)
 
 
 def formats() -> list[str]:
@@ -95,8 +135,16 @@ def formats() -> list[str]:
 
 def entrants(format: str, device: str) -> list[Runtime]:
     """The runtimes that compete for a result in this format."""
-    rows = RUNTIMES.values()
-    return [row for row in rows if format in (row.format, FASTEST) and device in row.devices]
+    rows = (row for row in RUNTIMES.values() if device in row.devices)
+    return [row for row in rows if row.format == format or (format == FASTEST and not row.converts)]
+
+
+def converters() -> list[str]:
+    return [row.name for row in RUNTIMES.values() if row.converts]
+
+
+def converter_to(format: object) -> Runtime | None:
+    return next((row for row in RUNTIMES.values() if row.converts and row.format == format), None)
 
 
 def buildable(device: str) -> list[str]:

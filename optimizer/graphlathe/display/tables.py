@@ -65,12 +65,20 @@ def measures(report: Report) -> list[Measure]:
                 doubt={"no gain": "noise", "unclear": "unclear"}.get(timing.verdict, ""),
             )
         )
+    files = report.converted
+    counted = "Counted in the file." if files else "What a channels-last backend needs."
     for name, old, new, meaning in (
-        ("Transposes", before.transposes, after.transposes, "What a channels-last backend needs."),
+        ("Transposes", before.transposes, after.transposes, counted),
         ("Layout copies", before.layout_copies, after.layout_copies, "What PyTorch executes."),
-    ):
+    )[: 1 if files else 2]:
         detail = (units.size(old.bytes), units.size(new.bytes))
         found.append(Measure(name, old.count, new.count, units.count, detail, meaning))
+    if files and (own := files.before):
+        outside = (f"{len(own.outside)} operators outside", f"{len(files.after.outside)} outside")
+        counts = own.delegates, files.after.delegates
+        found.append(
+            Measure("Delegates", *counts, units.count, outside, "Parts that XNNPACK runs.")
+        )
     return [
         *found,
         Measure("Nodes", before.nodes, after.nodes, units.count),
@@ -142,6 +150,16 @@ def transposes(report: Report) -> Table:
     ]
     caption = "Largest first, each with the operator that forced it."
     return Table("Remaining transposes", columns, rows, caption)
+
+
+def outside_delegates(report: Report) -> Table:
+    found = report.converted.after.outside if report.converted else []
+    counts = Counter((each.module, each.operator) for each in found)
+    rows = [
+        Row([units.module(module), name, units.count(n)]) for (module, name), n in counts.items()
+    ]
+    columns: dict[str, Kind] = {"Module": "code", "Operator": "code", "Calls": "number"}
+    return Table("Outside the delegates", columns, rows, "The runtime's own kernels run these.")
 
 
 def _candidate_row(entry: Candidate) -> Row:

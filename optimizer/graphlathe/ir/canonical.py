@@ -21,6 +21,7 @@ from graphlathe.ir.nodes import (
     shape,
     value,
 )
+from graphlathe.support.torch_private import inferring
 
 Spelling = Callable[[Graph, Node], Node | dict[Node, Node] | None]
 _SPELLINGS: dict[Any, Spelling] = {}
@@ -248,6 +249,21 @@ def _channel_shuffle(graph: Graph, node: Node) -> Node:
     (batch, channels, *rest), groups = shape(node), operand(node, 1)
     split = graph.reshape(operand(node), [batch, groups, channels // groups, *rest])
     return graph.reshape(graph.move_axis(split, 1, 2), shape(node))
+
+
+@_spells(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+def _steps_first(graph: Graph, node: Node) -> dict[Node, Node] | None:
+    """Every runtime transposes around one that takes the batch first."""
+    given = arguments(node)
+    if not given["batch_first"] or any(op(item) is not operator.getitem for item in node.users):
+        return None
+    x, (sequence, *states) = graph.permute(given["input"], (1, 0, 2)), value(node)
+    with inferring(graph.fake_mode):
+        made = (sequence.transpose(0, 1), *states)
+    args = [x, *node.args[1:-1], False]
+    new = graph.call(node.target, *args, val=made)
+    items = {item: graph.call(operator.getitem, new, operand(item, 1)) for item in node.users}
+    return {old: x if operand(old, 1) else graph.permute(x, (1, 0, 2)) for old, x in items.items()}
 
 
 @_spells(aten.relu6.default)

@@ -12,8 +12,8 @@ from torch.fx import Node
 
 from graphlathe.errors import InvalidProgram
 from graphlathe.ir.assembly import assemble
-from graphlathe.ir.graph import editable
-from graphlathe.ir.nodes import is_tensor, operand, value, viewed
+from graphlathe.ir.graph import DEBUG_KEYS, editable
+from graphlathe.ir.nodes import aten, is_tensor, operand, value, viewed
 from graphlathe.ir.pins import pin
 from graphlathe.support import torch_private as private
 from graphlathe.support.collector import collector_paused
@@ -59,6 +59,31 @@ def correct_output_strides(functional: ExportedProgram, outputs: Sequence[Any]) 
         if memory_order(value(node)) not in (order, None):
             with private.inferring(private.fake_mode_of([value(node)])):
                 node.meta["val"] = pin(value(node), order, owner=True)
+
+
+def with_own_outputs(program: ExportedProgram) -> ExportedProgram:
+    """Each output is contiguous and shares no memory, as on a runtime that has no strides."""
+    module = editable(program.graph_module)
+    output, specs = module.graph.output_node(), list(program.graph_signature.output_specs)
+    results, plain = list(operand(output)), {"memory_format": torch.contiguous_format}
+    for place, (spec, node) in enumerate(zip(specs, results, strict=True)):
+        if spec.kind != OutputKind.USER_OUTPUT or not is_tensor(node):
+            continue
+        alone = node.op == "call_function" and not viewed(node) and results.count(node) == 1
+        if not (alone and value(node).is_contiguous()):
+            with module.graph.inserting_before(output):
+                copy = results[place] = module.graph.call_function(
+                    aten.clone.default, (node,), plain
+                )
+            with private.inferring(private.fake_mode_of([value(node)])):
+                copy.meta = {key: node.meta[key] for key in DEBUG_KEYS if key in node.meta}
+                copy.meta["val"] = aten.clone.default(value(node), **plain)
+            specs[place] = replace(spec, arg=replace(spec.arg, name=copy.name))
+    output.args = (tuple(results),)
+    module.recompile()
+    return assemble(
+        module, ExportGraphSignature(program.graph_signature.input_specs, specs), program
+    )
 
 
 def _with_plain_state(upload: ExportedProgram) -> ExportedProgram:

@@ -4,7 +4,7 @@ import math
 import os
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from graphlathe import __version__
+from graphlathe.backends.protocol import backend_of
 from graphlathe.checking.running import Stepper
 from graphlathe.ir.cost import total_flops
 from graphlathe.ir.functional import stored_size
@@ -52,7 +53,16 @@ _MODULE_CALLS, _MODULE_SECONDS = (3, 9), 0.3
 def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> Report:
     optimized = delivery.optimized
     original = Program.open(job.functional, job.sizes).lowered()
-    before, after = census(original), census(optimized.graph)
+    converter = backend_of(job.options.made_for).traits("edge").converter
+    strides = job.target != "edge" or not (converter and converter.cancels_permutes)
+    before, after = census(original, strides), census(optimized.graph, strides)
+    sizes = [stored_size(job.upload), stored_size(optimized.program)]
+    if files := delivery.converted:
+        after = after.as_counted(files.after.transposes, optimized.graph)
+        sizes[1] = files.after.size_bytes
+        if files.before:
+            before = before.as_counted(files.before.transposes, original)
+            sizes[0] = files.before.size_bytes
     copies_before, times_before = _trace(job, job.functional, ())
     # An upload that is returned unchanged may write in place, which stepping must not.
     stepped = optimized.program if optimized.passes else job.functional
@@ -75,8 +85,8 @@ def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> 
             exported_with=exported_with,
             graphlathe=__version__,
         ),
-        before=_figures(job.upload, original, before, copies_before),
-        after=_figures(optimized.program, optimized.graph, after, copies_after),
+        before=_figures(job.upload, original, before, copies_before, sizes[0]),
+        after=_figures(optimized.program, optimized.graph, after, copies_after, sizes[1]),
         timing=delivery.timing,
         verification=delivery.verification,
         workloads=delivery.workloads,
@@ -93,6 +103,7 @@ def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> 
         candidates=delivery.candidates,
         split=delivery.split,
         breakdown=delivery.breakdown,
+        converted=delivery.converted,
         graphs=Graphs(
             before=_listing(original, replace(before, channels_last=set()), {}),
             after=_listing(optimized.graph, after, delivery.groups),
@@ -100,11 +111,13 @@ def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> 
     )
 
 
-def _figures(program: ExportedProgram, graph: Graph, found: Census, copies: Traffic) -> Figures:
+def _figures(
+    program: ExportedProgram, graph: Graph, found: Census, copies: Traffic, size: int
+) -> Figures:
     return Figures(
         nodes=sum(node.op == "call_function" for node in all_nodes(program.graph_module)),
         flops=total_flops(graph),
-        size_bytes=stored_size(program),
+        size_bytes=size,
         transposes=Traffic(
             count=len(found.transposes), bytes=sum(item.bytes for item in found.transposes)
         ),
@@ -157,7 +170,7 @@ def _listing(graph: Graph, found: Census, groups: Mapping[str, str]) -> list[Gra
             return "channels-last"
         return "channels-first" if is_tensor(node) and len(shape(node)) > 3 else "other"
 
-    transposes = {transpose.node for transpose in found.transposes}
+    transposes = Counter(transpose.node for transpose in found.transposes)
     return [
         GraphNode(
             name=node.name,
@@ -166,7 +179,7 @@ def _listing(graph: Graph, found: Census, groups: Mapping[str, str]) -> list[Gra
             inputs=[source.name for source in node.all_input_nodes if listed(source)],
             shape="x".join(map(str, shape(node))) if is_tensor(node) else "",
             layout=layout(node),
-            transpose=node.name in transposes,
+            transpose=transposes[node.name],
             group=groups.get(node.name),
         )
         for node in graph.nodes
@@ -192,7 +205,7 @@ def _notes(job: Optimization, delivery: Delivery) -> list[str]:
             "Other work was using the cores. Choices that could not be timed follow the cost "
             "model, and the figures are rough. Optimize again on a quiet machine."
         )
-    if job.target == "edge":
+    if job.target == "edge" and not delivery.converted:
         notes.append("Latency is PyTorch's on this machine, which says little about the device.")
     elif delivery.timing and delivery.timing.verdict == "slower":
         notes.append(

@@ -20,14 +20,20 @@ from graphlathe.archive.reader import load_inputs, read
 from graphlathe.archive.stand_ins import with_classes
 from graphlathe.archive.writer import write
 from graphlathe.backends.loading import load
-from graphlathe.catalog.runtimes import FASTEST, PLAIN, SPLIT
+from graphlathe.catalog.runtimes import FASTEST, PLAIN, SPLIT, converter_to
 from graphlathe.checking.inputs import Inputs
 from graphlathe.checking.selection import add_cases, asked_sizes
 from graphlathe.checking.verify import Checker
 from graphlathe.errors import InvalidOptions, InvalidProgram, Unsupported
-from graphlathe.ir.functional import correct_output_strides, functionalize, stored_size
+from graphlathe.ir.functional import (
+    correct_output_strides,
+    functionalize,
+    stored_size,
+    with_own_outputs,
+)
 from graphlathe.ir.nodes import tensors_in
 from graphlathe.jobs import describe
+from graphlathe.jobs.converted import deliver_converted
 from graphlathe.jobs.fastest import deliver_fastest
 from graphlathe.jobs.job import Optimization
 from graphlathe.jobs.plain import deliver_plain
@@ -41,7 +47,7 @@ from graphlathe.support.files import check_output, replacing
 from graphlathe.support.float32 import float32_math
 from graphlathe.timing.tuning import Tuner
 
-# Any other format is raced between its runtimes.
+# Any other format is converted, or raced between its runtimes.
 _BUILDERS = {PLAIN: deliver_plain, SPLIT: deliver_split, FASTEST: deliver_fastest}
 
 
@@ -57,7 +63,7 @@ class Result:
     def program(self) -> ExportedProgram:
         """A `pt2` result as an exported program."""
         if self.report.format != PLAIN:
-            raise InvalidOptions(f"a {self.report.format} result is a bundle; use `module()`")
+            raise InvalidOptions(f"a {self.report.format} result is no program; use `module()`")
         return read(self._built(), limits=ROOMY, custom_ops=self._custom_ops).program
 
     def module(self) -> Callable[..., Any]:
@@ -108,7 +114,8 @@ def optimize(
         progress("prepare", 0.1)
         job = _prepare(upload, parsed, inputs, folder, progress, limits)
         job.limits, job.custom_ops = limits, [*custom_ops]
-        delivery = _BUILDERS.get(parsed.format, deliver_winner)(job)
+        otherwise = deliver_converted if converter_to(parsed.format) else deliver_winner
+        delivery = _BUILDERS.get(parsed.format, otherwise)(job)
         progress("report", 0.92)
         result = Result(describe.report(job, delivery, exported_with), delivery.path, custom_ops)
         if output is None:
@@ -182,6 +189,7 @@ def _prepare(
     progress: Progress,
     limits: Limits | None,
 ) -> Optimization:
+    upload = with_own_outputs(upload) if converter_to(options.format) else upload
     functional = functionalize(upload)
     on_cuda = bool(_gpus_of(upload))
     device = "cuda" if on_cuda else "cpu"

@@ -37,6 +37,8 @@ class Recipe:
     label: str = ""
     settings: Details = field(default_factory=dict)
     fitting: Fitting = field(default_factory=Fitting)
+    # Why it is only there to compare with.
+    doubt: str | None = None
 
     @property
     def graph(self) -> Literal["uploaded", "optimized"]:
@@ -165,10 +167,20 @@ def _candidate(recipe: Recipe, details: Details) -> Candidate:
 
 
 def _flat(job: Optimization, recipe: Recipe) -> Flat:
-    flat = flatten(recipe.optimized.program if recipe.optimized else job.functional, job.upload)
-    if table := backend_of(recipe.runtime).operators():
+    program = recipe.optimized.program if recipe.optimized else job.functional
+    flat, table = flatten(program, job.upload), backend_of(recipe.runtime).operators()
+    if recipe.optimized or not recipe.runtime.converts:
+        recipe.fitting = conform(flat, table) if table else Fitting()
+        return flat
+    # A converter's own result is for the upload exactly as it is.
+    assert table
+    try:
         recipe.fitting = conform(flat, table)
-    return flat
+        if recipe.fitting.changes:
+            recipe.doubt = "it would differ from PyTorch on some inputs"
+    except Unsupported as reason:
+        recipe.doubt = str(reason)
+    return flatten(program, job.upload) if recipe.doubt else flat
 
 
 def _conversion(

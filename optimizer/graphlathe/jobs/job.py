@@ -24,6 +24,7 @@ from graphlathe.options import Options, Target
 from graphlathe.report import (
     Breakdown,
     Candidate,
+    Converted,
     InterfaceChange,
     PassReport,
     SplitReport,
@@ -94,9 +95,11 @@ class Optimization:
         changes: Sequence[InterfaceChange],
         load: Load,
         own_threads: bool,
+        baseline: Callable[..., Any] | None = None,
     ) -> Timing:
         """`run`, which may have a pool of its `own_threads`, against the upload."""
-        calls = [self.bind(self.checker.upload_module(), (), load), self.bind(run, changes, load)]
+        baseline = baseline or self.checker.upload_module()
+        calls = [self.bind(baseline, (), load), self.bind(run, changes, load)]
         seconds = _SECONDS if load.share else _SECONDS / 15
         if own_threads:
             return paired(*take_turns(calls, self.device, seconds, is_open=is_unclear))
@@ -168,16 +171,23 @@ class Delivery:
     candidates: list[Candidate] = field(default_factory=list)
     split: SplitReport | None = None
     breakdown: Breakdown | None = None
+    converted: Converted | None = None
     # Node name in `optimized.program` -> its partition or fusion group.
     groups: dict[str, str] = field(default_factory=dict)
     workloads: list[TimedWorkload] = field(default_factory=list)
 
-    def timed(self, job: Optimization, run: Callable[..., Any], own_threads: bool = False) -> Self:
+    def timed(
+        self,
+        job: Optimization,
+        run: Callable[..., Any],
+        own_threads: bool = False,
+        baseline: Callable[..., Any] | None = None,
+    ) -> Self:
         found = [
             TimedWorkload(
                 sizes=sizes_in(load.call),
                 share=load.share,
-                timing=job.time(run, self.optimized.interface, load, own_threads),
+                timing=job.time(run, self.optimized.interface, load, own_threads, baseline),
             )
             for load in job.loads
         ]

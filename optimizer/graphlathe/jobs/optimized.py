@@ -13,7 +13,6 @@ from torch.export import ExportedProgram
 
 from graphlathe.archive.reader import read
 from graphlathe.archive.writer import write
-from graphlathe.backends.edge.build import for_converters
 from graphlathe.backends.protocol import backend_of
 from graphlathe.catalog.runtimes import SPLIT, TORCH, Runtime
 from graphlathe.checking.running import fresh_module
@@ -56,7 +55,9 @@ def optimize_graph(
     traits = replace(traits, on_gpu=job.target == "cuda")
     if options.format == SPLIT:  # Partitions run as they are saved.
         traits = replace(traits, shared=True, lowers_precision=False)
-    traits = for_converters(traits) if job.target == "edge" else traits
+    if job.target == "edge" and not runtime.converts:
+        wanted = backend_of(options.made_for).traits(job.target)
+        traits = replace(traits, passes=wanted.passes + traits.passes, converter=wanted.converter)
     left_out: dict[str, str] = {}
 
     def build(stepwise: bool) -> tuple[Program, Context, list[PassReport]]:

@@ -94,9 +94,9 @@ def finish(job: Optimization, field: Sequence[Entry]) -> Delivery:
         and not (job.options.requests_a_rewrite and entry.candidate.graph == "uploaded")
     ]
     if not eligible:
-        raise _no_result(field)
+        raise no_result(field)
     job.progress("measure", 0.85)
-    _time(job, [entry for entry in field if entry.run], _SECONDS, least=5)
+    time_field(job, [entry for entry in field if entry.run])
     winner = _break_ties(job, eligible)
     for entry in field:
         entry.run = entry.fresh = None  # Their threads and memory would disturb the last timing.
@@ -151,6 +151,10 @@ def _affordable(job: Optimization, leaders: list[Entry], budget: float) -> Itera
             queue.append((entry, remaining))
 
 
+def time_field(job: Optimization, field: Sequence[Entry]) -> None:
+    _time(job, field, _SECONDS, least=5)
+
+
 def _time(
     job: Optimization, field: Sequence[Entry], seconds: float, least: int, extend: bool = False
 ) -> None:
@@ -194,7 +198,7 @@ def breakdown_of(entry: Entry) -> Breakdown | None:
     return backend_of(entry.recipe.runtime).breakdown(entry.folder, inputs)
 
 
-def _no_result(field: Sequence[Entry]) -> Exception:
+def no_result(field: Sequence[Entry]) -> Exception:
     failed = [entry for entry in field if entry.candidate.failure]
     lines = [f"- {describe(entry.candidate)}: {entry.candidate.failure}" for entry in failed]
     kind = VerificationFailed if any(entry.mismatch for entry in failed) else Unsupported

@@ -30,6 +30,16 @@ class Pass:
 
 
 @dataclass(frozen=True)
+class Converter:
+    """How a converter reads a graph."""
+
+    # Otherwise it keeps images channels-last between convolutions itself, as they are written.
+    cancels_permutes: bool
+    # One matrix times a stack of them needs no copies of the one.
+    broadcasts_products: bool
+
+
+@dataclass(frozen=True)
 class Traits:
     """What a back end asks of the passes. They never learn its name."""
 
@@ -39,7 +49,7 @@ class Traits:
     # PyTorch runs the result operator by operator, on the device at hand.
     eager: bool = False
     # A converter reads it, and pays for each transpose.
-    converted: bool = False
+    converter: Converter | None = None
     # An accelerator may yet take parts of it.
     shared: bool = False
     on_gpu: bool = False
@@ -54,7 +64,7 @@ class Traits:
 
     @property
     def wants_layout(self) -> bool:
-        return self.eager or self.converted
+        return self.eager or self.converter is not None
 
     @property
     def runs_whole(self) -> bool:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from graphlathe.ir.graph import Graph
@@ -181,15 +182,29 @@ def _layer_norm(graph: Graph, node: Node, x: Node, sizes: Any, weight: Any, *res
 
 
 def normalized(
-    graph: Graph, x: Node, mean: Callable[[Node], Node], eps: float, weight: Any, bias: Any
+    graph: Graph,
+    x: Node,
+    mean: Callable[[Node], Node],
+    eps: float,
+    weight: Any,
+    bias: Any,
+    centres: bool = True,
 ) -> Node:
     """The weight meets the scale first if that has its shape, which saves a pass over `x`."""
-    centred = graph.call(aten.sub.Tensor, x, mean(x))
+    centred = graph.call(aten.sub.Tensor, x, mean(x)) if centres else x
     variance = mean(_times(graph, centred, centred))
     scale = graph.call(aten.rsqrt.default, _plus(graph, variance, eps))
     if weight is not None and rank(weight) == rank(x):
         scale, weight = _times(graph, scale, weight), None
     return _plus(graph, _times(graph, centred, scale, weight), bias)
+
+
+def broadcast(graph: Graph, x: Node, sizes: list[int]) -> Node:
+    """An expand as a product with ones, which delegates take."""
+    own = [1] * (len(sizes) - rank(x)) + shape(x)
+    grown = [size if old == 1 else 1 for old, size in zip(own, sizes, strict=True)]
+    ones = torch.ones(grown, dtype=value(x).dtype, device=value(x).device)
+    return _times(graph, x, graph.constant(ones, "ones"))
 
 
 def per_channel(graph: Graph, vector: Node | None, x: Node) -> Node | None:

@@ -9,9 +9,20 @@ import torch
 from torch.fx import Node
 
 from graphlathe.ir.graph import Decline, Graph, is_tied
-from graphlathe.ir.nodes import arguments, aten, constant, dtype, op, rank, sole_reader
+from graphlathe.ir.nodes import (
+    arguments,
+    aten,
+    constant,
+    dtype,
+    is_elementwise,
+    is_spatial,
+    op,
+    rank,
+    sole_reader,
+)
 
 LAYERS = (aten.convolution.default, aten.linear.default)
+_FARTHEST = 6
 ACTIVATIONS = (
     aten.relu.default,
     aten.gelu.default,
@@ -192,3 +203,12 @@ def with_activation(
     if (activation := activation_after(node)) is None:
         return [node], lambda new: {node: new}
     return [node, activation], lambda new: {activation: graph.again(activation, self=new)}
+
+
+def is_image(x: Node) -> bool:
+    """Whether a convolution or the like made `x`, so that it will be channels-last."""
+    for _ in range(_FARTHEST):
+        if not is_elementwise(x) or rank(x.all_input_nodes[0]) != rank(x):
+            break
+        x = x.all_input_nodes[0]
+    return is_spatial(x) and rank(x) > 2

@@ -2,16 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch.fx import Node
 
+from graphlathe.ir.families import Family
 from graphlathe.ir.graph import Graph
 from graphlathe.ir.nodes import (
     arguments,
     aten,
     dtype,
+    family,
     is_static,
+    is_tensor,
     known,
     op,
     operand,
@@ -22,7 +26,15 @@ from graphlathe.ir.nodes import (
 from graphlathe.rewriting.chains import LONGEST_CHAIN, VIEWS
 from graphlathe.rewriting.layers import Layer, layer_of
 
-_REARRANGE = (*VIEWS, aten.select.int, aten.slice.Tensor)
+REARRANGE = (*VIEWS, aten.select.int, aten.slice.Tensor)
+_ROW_BY_ROW = (
+    aten.linear.default,
+    aten.mul.Tensor,
+    aten.add.Tensor,
+    aten.neg.default,
+    aten.cat.default,
+)
+_FARTHEST = 32
 
 
 @dataclass
@@ -42,10 +54,17 @@ class Projection:
         pending = [self.source]
         while pending:
             readers = [reader for reader in pending.pop().users if reader is not attention]
-            if any(op(reader) not in _REARRANGE for reader in readers):
+            if any(op(reader) not in REARRANGE for reader in readers):
                 return False
             pending += readers
         return True
+
+    def ends(self) -> list[Node]:
+        """The source and its views, where something other than a view reads them."""
+        views = [self.source]
+        for view in views:
+            views += [reader for reader in view.users if op(reader) in REARRANGE]
+        return [view for view in views if any(op(x) not in REARRANGE for x in view.users)]
 
     def emit(self, graph: Graph, scale: float = 1) -> Node:
         """The heads times `scale`, from a layer of their own."""
@@ -59,7 +78,7 @@ class Projection:
 def projection_of(graph: Graph, x: Node) -> Projection | None:
     views: list[Node] = []
     source = x
-    while op(source) in _REARRANGE and len(views) < LONGEST_CHAIN:
+    while op(source) in REARRANGE and len(views) < LONGEST_CHAIN:
         views.insert(0, source)
         source = operand(source)
     layer = layer_of(source)
@@ -113,3 +132,22 @@ def rows_that_see(graph: Graph, mask: Node | None) -> Node | None:
         return None
     # Not by the row's maximum, which OpenVINO never lets be minus infinity.
     return graph.fold(aten.any.dim, graph.fold(aten.ne.Scalar, mask, -math.inf), -1, True)
+
+
+def hidden_keys_are_harmless(keys: Node, values: Node) -> bool:
+    """A norm's result cannot overflow, and a NaN in it reaches every query through the values."""
+    return bool(norms := _norms_behind(keys)) and norms == _norms_behind(values)
+
+
+def _norms_behind(x: Node) -> set[Node] | None:
+    """The norms that `x` is made from row by row, or None if it has another source."""
+    pending, norms = [x], set()
+    for node in islice(pending, _FARTHEST):
+        if family(node) is Family.ROW_NORM:
+            norms.add(node)
+        elif family(node) is Family.VIEW or op(node) in _ROW_BY_ROW:
+            sources = (y for y in node.all_input_nodes if is_tensor(y) and known(y) is None)
+            pending += [y for y in sources if y not in pending]
+        else:
+            return None
+    return norms if len(pending) <= _FARTHEST else None

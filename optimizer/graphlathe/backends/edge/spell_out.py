@@ -10,7 +10,7 @@ from graphlathe.ir.graph import Decline, Graph
 from graphlathe.ir.nodes import arguments, aten, dtype, op, operand, rank, shape
 from graphlathe.rewriting import decompositions
 from graphlathe.rewriting.context import Context
-from graphlathe.rewriting.decompositions import ADAPTIVE_POOLS, normalized, per_channel
+from graphlathe.rewriting.decompositions import ADAPTIVE_POOLS, broadcast, normalized, per_channel
 from graphlathe.rewriting.driver import Rules
 from graphlathe.support.strides import inverse
 
@@ -32,7 +32,7 @@ def group_norm(graph: Graph, node: Node, context: Context) -> Node | None:
             return moment
         grouped = [batch, groups, channels // groups]
         means = graph.call(aten.mean.dim, graph.reshape(moment, grouped), [2], True)
-        spread = graph.call(aten.expand.default, means, [-1, -1, grouped[2]])
+        spread = broadcast(graph, means, [1, groups, grouped[2]])
         return graph.reshape(spread, shape(moment))
 
     return _normalized(graph, given, over_groups)

@@ -12,7 +12,7 @@ function svgElement(parent, tag, attributes, text = "") {
 
 const shorten = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-const countTransposes = (nodes) => nodes.filter((node) => node.transpose).length;
+const countTransposes = (nodes) => nodes.reduce((sum, node) => sum + node.transpose, 0);
 
 class Pane {
   constructor(element, { nodes, times, causes }, view) {

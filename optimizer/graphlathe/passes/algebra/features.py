@@ -21,7 +21,7 @@ from graphlathe.ir.nodes import (
 from graphlathe.ir.shapes import moves_data
 from graphlathe.rewriting.context import Context
 from graphlathe.rewriting.driver import Rules
-from graphlathe.rewriting.layers import layer_of
+from graphlathe.rewriting.layers import is_image, layer_of
 from graphlathe.support.strides import channels_last, inverse
 
 RULES = Rules()
@@ -40,7 +40,7 @@ def flattened_input(graph: Graph, node: Node, context: Context) -> Node | None:
     source, order = x, tuple(range(rank(x)))
     if op(x) is aten.permute.default:
         source, order = operand(x), inverse(operand(x, 1))
-    if _is_image(source) and context.traits.wants_layout:
+    if is_image(source) and context.traits.wants_layout:
         order = tuple(order[axis] for axis in channels_last(rank(x)))
     if order[:kept] != tuple(range(kept)) or not moves_data(order, shape(x)):
         return None
@@ -65,15 +65,6 @@ def unflattened_output(graph: Graph, node: Node, context: Context) -> Node | Non
     with graph.owned_by(operand(node)):
         made = layer.rows(rows.permute(order).flatten()).emit(graph)
     return graph.permute(graph.reshape(made, [sizes[axis] for axis in order]), inverse(order))
-
-
-def _is_image(x: Node) -> bool:
-    """Whether a convolution or the like made `x`, so that it will be channels-last."""
-    for _ in range(_FARTHEST):
-        if not is_elementwise(x) or rank(x.all_input_nodes[0]) != rank(x):
-            break
-        x = x.all_input_nodes[0]
-    return is_spatial(x) and rank(x) > 2
 
 
 def _becomes_image(x: Node) -> bool:

@@ -115,7 +115,7 @@ def norm_weights(graph: Graph, node: Node, context: Context) -> Replacement | No
     if found is None or found[1] is None or not _all_layers(graph, node, found[0]):
         return None
     # Fused norm kernels apply their weights for free, and some are slower without them.
-    apart = context.traits.converted or op(node) is aten.rms_norm.default
+    apart = bool(context.traits.converter) or op(node) is aten.rms_norm.default
     apart |= context.traits.bare_norms and op(node) is aten.layer_norm.default
     if not apart and not context.forces(Algebra.FOLD_SCALES):
         return None

@@ -1,4 +1,4 @@
-"""Gives 1D operators an axis of size one, since PyTorch has no channels-last kernels for rank 3."""
+"""Gives 1D operators an axis of size one, since only images are kept channels-last."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ RULES = Rules()
 def rank_four(graph: Graph, node: Node, context: Context) -> dict[Node, Node] | None:
     layer, x = layer_of(node), operand(node)
     is_norm = node.target is aten.group_norm.default
-    if not context.traits.eager or rank(node) != 3 or not (layer or is_norm):
+    if not context.traits.wants_layout or rank(node) != 3 or not (layer or is_norm):
         return None
     image = graph.reshape(x, [*shape(x)[:2], 1, shape(x)[2]])
     if layer:

@@ -34,7 +34,7 @@ def subpixel(graph: Graph, node: Node, context: Context) -> Trial | None:
         raise Decline("the output padding reaches past the kernel")
     versions = {"low resolution": lambda: _low_resolution(graph, spread)}
     # It more than halves the multiplications, but a converter pays a transpose for it.
-    expected = "low resolution" if upsampled and not context.traits.converted else None
+    expected = "low resolution" if upsampled and not context.traits.converter else None
     return Trial([layer.x, node] if upsampled else [node], versions, expected, dense=True)
 
 

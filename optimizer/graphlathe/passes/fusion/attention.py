@@ -1,20 +1,17 @@
 """Turns spelled-out attention into the operator."""
 
 import math
-from itertools import islice
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from graphlathe.catalog.rules import Fusion
-from graphlathe.ir.families import Family
 from graphlathe.ir.graph import Decline, Graph
 from graphlathe.ir.nodes import (
     arguments,
     aten,
     dtype,
-    family,
     is_tensor,
     known,
     op,
@@ -27,20 +24,13 @@ from graphlathe.ir.nodes import (
 from graphlathe.passes.fusion.products import PRODUCTS, number_in, product_of
 from graphlathe.rewriting.context import Context
 from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.projections import hidden_keys_are_harmless
 
 RULES = Rules()
 _ATTENTION = aten.scaled_dot_product_attention.default
-_ROW_BY_ROW = (
-    aten.linear.default,
-    aten.mul.Tensor,
-    aten.add.Tensor,
-    aten.neg.default,
-    aten.cat.default,
-)
 _MOST_STEPS = 8
 # No score of finite operands comes near this, so one that is set to it has no weight left.
 _HIDDEN = -1e30
-_FARTHEST = 32
 _LANES = 16
 
 
@@ -188,8 +178,7 @@ def _overwritten(graph: Graph, mask: Node | None, hidden: Node, fill: Any, score
 def _without_hidden(graph: Graph, keys: Node, values: Node, steps: list[Node]) -> Node:
     """Overwriting a score hides a NaN or an overflow in its key, and adding a mask does not."""
     masks = [operand(step, 1) for step in steps if op(step) is aten.masked_fill.Scalar]
-    # A norm's result cannot overflow, and a NaN in it reaches every query through the values.
-    if not masks or ((norms := _norms_behind(keys)) and norms == _norms_behind(values)):
+    if not masks or hidden_keys_are_harmless(keys, values):
         return keys
     reshaped = any(op(step) is aten.reshape.default for step in steps)
     if reshaped or any(shape(hidden)[-2:-1] not in ([], [1]) for hidden in masks):
@@ -197,20 +186,6 @@ def _without_hidden(graph: Graph, keys: Node, values: Node, steps: list[Node]) -
     for hidden in masks:
         keys = graph.call(aten.masked_fill.Scalar, keys, hidden, 0)
     return keys
-
-
-def _norms_behind(x: Node) -> set[Node] | None:
-    """The norms that `x` is made from row by row, or None if it has another source."""
-    pending, norms = [x], set()
-    for node in islice(pending, _FARTHEST):
-        if family(node) is Family.ROW_NORM:
-            norms.add(node)
-        elif family(node) is Family.VIEW or op(node) in _ROW_BY_ROW:
-            sources = (y for y in node.all_input_nodes if is_tensor(y) and known(y) is None)
-            pending += [y for y in sources if y not in pending]
-        else:
-            return None
-    return norms if len(pending) <= _FARTHEST else None
 
 
 def _number(number: float, like: Node) -> torch.Tensor:

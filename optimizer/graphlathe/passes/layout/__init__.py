@@ -29,4 +29,5 @@ def layout(graph: Graph, context: Context) -> None:
     for frame in problem.frames:
         if frame.changed:
             context.record(Layout.CHANNELS_LAST, frame.node, partitioner)
-    apply_plans(graph, problem)
+    converter = context.traits.converter
+    apply_plans(graph, problem, follows_images=bool(converter and not converter.cancels_permutes))

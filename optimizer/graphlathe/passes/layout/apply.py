@@ -31,11 +31,15 @@ from graphlathe.passes.layout.problem import Problem
 from graphlathe.support.strides import Order, channels_last, inverse
 
 
-def apply_plans(graph: Graph, problem: Problem) -> None:
+def apply_plans(graph: Graph, problem: Problem, follows_images: bool = False) -> None:
+    """A converter that `follows_images` reorders by itself what comes after a convolution."""
+    following = _following(problem) if follows_images else set()
     if problem.eager:
         _insert_copies(graph, problem)
     for frame in problem.frames:
-        as_written = frame.changed and _stays_as_written(frame, problem.eager)
+        as_written = frame.changed and (
+            frame in following or _stays_as_written(frame, problem.eager)
+        )
         CHANNELS_LAST[frame.node] = as_written and not frame.tail
         if not frame.changed:
             continue
@@ -46,6 +50,22 @@ def apply_plans(graph: Graph, problem: Problem) -> None:
                 _store_constants_likewise(graph, frame)
                 if op(frame.node) is aten.group_norm.default:
                     _centre_groups(graph, frame.node)
+
+
+def _following(problem: Problem) -> set[Frame]:
+    frames, images = set(), set()
+    for frame in problem.frames:
+        if frame.plan != channels_last(4) or frame.handler is None or frame.tail:
+            continue
+        given = arguments(frame.node)
+        pools = op(frame.node) is aten.mean.dim and sorted(axes_of(given["dim"], 4)) == [2, 3]
+        keeps = (pools or frame.handler.keeps != "none") and all(
+            rank(port.tensor) == 4 for port in frame.outputs
+        )
+        if frame.must or (keeps and any(port.tensor in images for port in frame.inputs)):
+            frames.add(frame)
+            images.update(port.tensor for port in frame.outputs)
+    return frames
 
 
 def _stays_as_written(frame: Frame, eager: bool) -> bool:

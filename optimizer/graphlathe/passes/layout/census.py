@@ -5,27 +5,33 @@ free. Elementwise operators, concatenations and reductions follow their neighbou
 saves bytes. Everything else, reshapes included, runs as written.
 """
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from torch.fx import Node
 
 from graphlathe.ir.graph import Graph
-from graphlathe.ir.marks import CHANNELS_LAST, FROZEN, REORDERED, WINDOWS
+from graphlathe.ir.marks import CHANNELS_LAST, FROZEN, ORDER, REORDERED, WINDOWS
 from graphlathe.ir.nodes import (
-    aten,
     is_tensor,
     module_path,
-    operand,
     operator_name,
     rank,
     source_line,
 )
+from graphlathe.ir.shapes import moving
+from graphlathe.passes.layout.frames import Frame
 from graphlathe.passes.layout.handlers import RESHAPE, has_handler
 from graphlathe.passes.layout.problem import Problem, Use, Value
 from graphlathe.passes.layout.solve import improve
 from graphlathe.report import Transpose
-from graphlathe.support.strides import channels_last
+from graphlathe.support.strides import Order, channels_last
 from graphlathe.support.torch_private import OpOverload
+
+# In operators, between a transpose and what forces it.
+_NEARBY = 40
 
 
 @dataclass
@@ -34,18 +40,42 @@ class Census:
     channels_last: set[Node]
     missing_handlers: list[str]
 
+    def as_counted(self, counted: Sequence[Transpose], graph: Graph) -> "Census":
+        """With a converted file's transposes, explained by the nearest estimates of their size."""
+        nodes = {node.name: node for node in graph.fx.nodes}
+        places = {name: place for place, name in enumerate(nodes)}
+        expected: dict[int, list[Transpose]] = defaultdict(list)
+        for estimate in self.transposes:
+            expected[estimate.bytes].append(estimate)
+        explained = []
+        for found in counted:
+            here, alike = places.get(found.node, 0), expected[found.bytes]
+            nearest = min(alike, key=lambda x: abs(places.get(x.node, 0) - here), default=None)
+            if nearest and abs(places.get(nearest.node, 0) - here) <= _NEARBY:
+                alike.remove(nearest)
+                explained.append(nearest)
+            else:
+                node = nodes.get(found.node)
+                cause = (
+                    f"the converter needs it for {operator_name(node) if node else 'an operator'}"
+                )
+                source = source_line(node) if node else None
+                explained.append(found.model_copy(update={"forced_by": cause, "source": source}))
+        return replace(self, transposes=explained)
 
-def census(graph: Graph) -> Census:
+
+def census(graph: Graph, strides: bool = False) -> Census:
+    """With `strides`, the backend takes inputs in the order that they have in memory."""
     found = Census([], set(), [])
     missing = set()
     for part in graph.with_bodies():
-        problem = _as_a_backend_runs_it(part)
+        problem = _as_a_backend_runs_it(part, strides)
         for value in problem.values.values():
             # Gathering a convolution's windows is part of its kernel, and stays channels-last.
             if value.node in WINDOWS:
                 continue
             found.transposes += [
-                _explain(part, value, uses) for uses in value.conversions().values()
+                _explain(part, problem, value, uses) for uses in value.conversions().values()
             ]
         found.channels_last |= _channels_last_nodes(part, problem)
         for frame in problem.frames:
@@ -79,9 +109,13 @@ def _is_aten(node: Node) -> bool:
     return operator_name(node).startswith("aten.")
 
 
-def _as_a_backend_runs_it(graph: Graph) -> Problem:
-    problem = Problem(graph, eager=False)
+def _as_a_backend_runs_it(graph: Graph, strides: bool) -> Problem:
+    problem = Problem(graph, eager=False, counting=True)
     problem.read_outputs(graph)
+    for node in graph.inputs if strides else ():
+        if node in problem.values and ORDER.get(node) == channels_last(4):
+            problem.values[node].maker.port.fixed = ORDER[node]
+    able = [(frame, frame.flexible, frame.either) for frame in problem.frames]
     for frame in problem.frames:
         if frame.handler is RESHAPE or frame.tail or len(frame.plan) != 4:
             frame.flexible = False
@@ -93,19 +127,39 @@ def _as_a_backend_runs_it(graph: Graph) -> Problem:
         for use in problem.uses[frame]
     ]
     improve(problem, seeds)
+    for frame, flexible, either in able:
+        frame.flexible, frame.either = flexible, either
     return problem
 
 
-def _explain(graph: Graph, value: Value, readers: list[Use]) -> Transpose:
-    maker, port = value.maker.port.frame.node, readers[0].port
-    reader, place = port.frame.node, port.tensor
-    while place.target in (aten.contiguous.default, aten.clone.default):
-        place = operand(place)
-    ends = {"placeholder": f"the input {maker.name}", "output": "an output"}
-    first, second = (ends.get(node.op) or operator_name(node) for node in (maker, reader))
-    blamed = next((n for n in (place, reader, maker) if source_line(n) or module_path(n)), reader)
+def _insisting(problem: Problem, first: Use, order: Order) -> Frame:
+    """The nearest operator from `first` on that cannot take `order`. Those between only follow."""
+    downstream = first is not first.value.maker
+    pending, seen = [(first, order)], set()
+    for use, wanted in islice(pending, _NEARBY):
+        frame = use.port.frame
+        if frame in seen or moving(use.order(), use.value.sizes) == moving(wanted, use.value.sizes):
+            continue
+        if (plan := use.plan_for(wanted)) is None:
+            return frame
+        seen.add(frame)
+        for own in problem.uses[frame]:
+            if (own is own.value.maker) == downstream:
+                ends = own.value.readers if downstream else [own.value.maker]
+                pending += [(end, own.order(plan)) for end in ends]
+    return first.port.frame
+
+
+def _explain(graph: Graph, problem: Problem, value: Value, readers: list[Use]) -> Transpose:
+    maker = _insisting(problem, value.maker, readers[0].order())
+    reader = _insisting(problem, readers[0], value.maker.order())
+    ends = {"placeholder": f"the input {maker.node.name}", "output": "an output"}
+    first, second = (ends.get(x.node.op) or operator_name(x.node) for x in (maker, reader))
+    # A convolution has no choice, so what stands against it is what a user could change.
+    sides = [frame.node for frame in sorted((reader, maker), key=lambda frame: frame.must)]
+    blamed = next((x for x in sides if x.op == "call_function"), readers[0].port.tensor)
     return Transpose(
-        node=place.name,
+        node=blamed.name,
         bytes=graph.bytes(value.node),
         forced_by=f"{second} needs another order than {first} gives",
         module=module_path(blamed),

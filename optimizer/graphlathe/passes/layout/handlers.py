@@ -164,7 +164,7 @@ _TABLE: dict[str, Handler] = {
             "layer_norm native_layer_norm rms_norm",
         ),
         (Handler(inputs=_FIRST, tail=2), "tril triu"),
-        (MATMUL, "matmul baddbmm"),
+        (MATMUL, "matmul bmm baddbmm"),
         (ATTENTION, "scaled_dot_product_attention"),
         (
             Handler("cannot"),

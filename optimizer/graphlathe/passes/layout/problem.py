@@ -67,14 +67,15 @@ class Value:
 
 
 class Problem:
-    def __init__(self, graph: Graph, eager: bool):
+    def __init__(self, graph: Graph, eager: bool, counting: bool = False):
+        """For `counting`, permutes that no rule may touch are seen too."""
         self.eager = eager
         self.frames: list[Frame] = []
         self.values: dict[Node, Value] = {}
         self.uses: dict[Frame, list[Use]] = {}
         self.views: dict[Node, tuple[Node, Order]] = {}
         for node in graph.fx.nodes:
-            if op(node) in (aten.permute.default, *_SAME_TENSOR):
+            if (node.target if counting else op(node)) in (aten.permute.default, *_SAME_TENSOR):
                 self._note_view(node)
             elif node.op in ("placeholder", "call_function") and not _is_item(node):
                 self._add(graph, frame_of(graph, node, eager))

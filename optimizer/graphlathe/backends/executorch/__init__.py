@@ -1,0 +1,1 @@
+"""`.pte` files, lowered to XNNPACK and run by ExecuTorch."""

@@ -1,0 +1,1 @@
+"""`.tflite` files, made by litert-torch and run by LiteRT."""
