@@ -259,7 +259,7 @@ fires("split-heads split_heads", "grouped", lambda s, q, k: F.scaled_dot_product
 fires("split-heads split_heads", "features first", lambda s, x: attend(*(heads(f(x)) for f in (s.q, s.k, s.v))), [(1, 16, 6)], {"bmm": 4, "linear": 1}, EXECUTORCH, **projections)
 fires("split-heads split_heads", "half", lambda s, x: F.scaled_dot_product_attention(*[heads(x.half())] * 3).float() * 1e-2, TOKENS, {SDPA: 0}, EDGE | {"tolerance": 5e-3})
 declines("split-heads split_heads", "dynamic and causal", lambda s, x: F.scaled_dot_product_attention(x, x, x, is_causal=True), IMAGE, "causal mask", EDGE | DYNAMIC)
-fires("split-heads heads_for_others", "rotated", lambda s, x: heads(s.q(x)).sin(), [(1, 5, 6)], {"permute": 0}, EDGE, **projections)
+fires("split-heads heads_for_others", "rotated", lambda s, x: heads(s.q(x)).cumsum(2), [(1, 5, 6)], {"permute": 0}, EDGE, **projections)
 ignores("split-heads heads_for_others", "read as rows too", lambda s, x: (heads(y := s.q(x)).sin(), y.cos()), [(1, 5, 6)], {"linear": 1, "matmul": 0}, EDGE, **projections)
 fires("read-in-place strided_features", "heads", lambda s, x: s.f(F.hardswish(x.transpose(1, 2).flatten(2))), [(2, 3, 5, 8)], {"convolution": 1}, EDGE | DYNAMIC, f=linear(24, 4))
 fires("read-in-place strided_features", "patches", lambda s, x: s.f(s.n(x.view(2, 2, 2, 3, 2, 4).permute(0, 1, 3, 4, 2, 5).flatten(3))), [(2, 4, 6, 4)], {"convolution": 1}, EDGE, f=linear(16, 4), n=nn.LayerNorm(16))

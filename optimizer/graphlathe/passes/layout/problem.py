@@ -68,14 +68,18 @@ class Value:
 
 class Problem:
     def __init__(self, graph: Graph, eager: bool, counting: bool = False):
-        """For `counting`, permutes that no rule may touch are seen too."""
+        """For `counting`, permutes that no rule may touch are seen too, and reshapes cancel."""
         self.eager = eager
         self.frames: list[Frame] = []
         self.values: dict[Node, Value] = {}
         self.uses: dict[Frame, list[Use]] = {}
         self.views: dict[Node, tuple[Node, Order]] = {}
+        undone = _undone_reshapes(graph) if counting else {}
         for node in graph.fx.nodes:
-            if (node.target if counting else op(node)) in (aten.permute.default, *_SAME_TENSOR):
+            if node in undone:
+                if same := undone[node]:
+                    self.views[node] = self.source(same)
+            elif (node.target if counting else op(node)) in (aten.permute.default, *_SAME_TENSOR):
                 self._note_view(node)
             elif node.op in ("placeholder", "call_function") and not _is_item(node):
                 self._add(graph, frame_of(graph, node, eager))
@@ -121,6 +125,20 @@ class Problem:
             value = self.values[port.tensor] = Value(port.tensor, shape(port.tensor), price)
             value.maker = Use(port, tuple(range(rank(port.tensor))), value)
             uses.append(value.maker)
+
+
+def _undone_reshapes(graph: Graph) -> dict[Node, Node | None]:
+    """Those that give an earlier tensor back, each with that, and those that only lead to them."""
+    found: dict[Node, Node | None] = {}
+    for node in reversed(graph.fx.find_nodes(op="call_function", target=aten.reshape.default)):
+        source = operand(node)
+        while source.target is aten.reshape.default and shape(source) != shape(node):
+            source = operand(source)
+        if shape(source) == shape(node):
+            found[node] = source
+        elif all(x in found and found[x] is not node for x in node.users):
+            found[node] = None
+    return found
 
 
 def _is_item(node: Node) -> bool:
