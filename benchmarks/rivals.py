@@ -12,7 +12,9 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["NNCF_CI"] = os.environ["ORT_DISABLE_TELEMETRY"] = os.environ[
+    "OPENVINO_TELEMETRY_OPTOUT"
+] = "1"
 
 import torch
 from torch.export import ExportedProgram
@@ -63,13 +65,13 @@ def _package(source: Path, path: Path, precision: str, autotune: bool) -> None:
         )
 
 
-def _onnx(source: Path, path: Path) -> None:
+def to_onnx(source: Path, path: Path) -> None:
     logging.disable(logging.WARNING)
     exported = torch.onnx.export(flat_program(source), dynamo=True, verbose=False)
     exported.save(path, external_data=True)
 
 
-def _built(source: Path, name: str, build: Callable[..., None], *settings: Any) -> Path | None:
+def built(source: Path, name: str, build: Callable[..., None], *settings: Any) -> Path | None:
     """Built in another process, so that a crash costs only this rival."""
     machine = f"{cpu_name()} {torch.__version__} {os.environ.get('ATEN_CPU_CAPABILITY', '')}"
     path = source.parent / "rivals" / "".join(filter(str.isalnum, machine)) / source.stem / name
@@ -127,9 +129,9 @@ def rivals(
     graph = Program.open(functionalize(read(source).program), {}).graph if tunes else None
     for autotune in (False, True)[: 1 + bool(graph and any(Aoti().variants(graph, "cpu", False)))]:
         name = f"{precision}{'-autotuned' * autotune}.pt2"
-        if package := _built(source, name, _package, precision, autotune):
+        if package := built(source, name, _package, precision, autotune):
             yield "AOTI", on_aoti(package)
-    if model := _built(source, "model.onnx", _onnx):
+    if model := built(source, "model.onnx", to_onnx):
         for name, start in (
             ("ORT", on_onnxruntime),
             ("OV", partial(on_openvino, precision=precision)),

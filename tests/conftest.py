@@ -23,4 +23,4 @@ def brief_timing():
     """No test rests on a job's figures, and most of a small job is spent on them."""
     from graphlathe.jobs import job, race
 
-    job._SECONDS = race._SECONDS = race._TIE_BREAK_SECONDS = 0.03
+    job._SECONDS = race.SECONDS = race._TIE_BREAK_SECONDS = 0.03

@@ -112,6 +112,10 @@ def optimize(
         Literal["min-cut", "greedy"] | None, _option("partitioner", _TUNING)
     ] = None,
     precision: Annotated[Precision | None, _option("precision", _TUNING)] = None,
+    calibration: Annotated[
+        Path | None,
+        _flag(_TUNING, "FILE", "Typical inputs to quantize by.", exists=True, dir_okay=False),
+    ] = None,
     no_cache: Annotated[
         bool, _flag(_TUNING, None, "Reuse no earlier timing or result.", "--no-cache")
     ] = False,
@@ -120,6 +124,8 @@ def optimize(
         _flag(_CHECKS, "FILE", "Your inputs to verify on.", exists=True, dir_okay=False),
     ] = None,
     tolerance: Annotated[float | None, _option("tolerance", _CHECKS, "SHARE")] = None,
+    min_cosine: Annotated[float | None, _option("min_cosine", _CHECKS, "COSINE")] = None,
+    min_agreement: Annotated[float | None, _option("min_agreement", _CHECKS, "SHARE")] = None,
     channels_last: Annotated[list[str] | None, _option("channels_last", _CHECKS, "TENSOR")] = None,
     shuffle_inputs: Annotated[
         list[str] | None, _option("shuffle_inputs", _CHECKS, "INPUT", "--shuffle-input")
@@ -168,12 +174,17 @@ def optimize(
     outputs = {"--output": output, "--report": report_file, "--html": html_file}
     outputs["--module-map"] = module_map
     sources: dict[str, Path | str | None] = {"the program": program, "--inputs": inputs}
-    sources |= {"--accelerator": accelerator, "--baseline": baseline}
+    sources |= {"--accelerator": accelerator, "--baseline": baseline, "--calibration": calibration}
     check_outputs(outputs, {flag: Path(path) for flag, path in sources.items() if path})
     earlier = find_report(baseline, server) if baseline else None
     limits = thresholds.Thresholds(min_speedup, max_transposes, earlier, max_regression)
 
-    arguments: dict[str, Any] = {"inputs": inputs, "use_cache": not no_cache, **options}
+    arguments: dict[str, Any] = {
+        "inputs": inputs,
+        "calibration": calibration,
+        "use_cache": not no_cache,
+        **options,
+    }
     job_page = None
     with progress_bar() as progress:
         if server is None:

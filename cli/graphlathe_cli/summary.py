@@ -36,6 +36,8 @@ def print_report(report: Report, name: str) -> None:
         print_table(table, None if report.options.dry_run else _MOST_ROWS)
     print_table(tables.workloads(report))
     print_table(tables.interface(report))
+    print_table(tables.worst_layers(report), _MOST_ROWS // 2)
+    print_table(tables.accuracy(report))
     print_table(_figures(report))
     say()
     for remark in tables.remarks(report):
@@ -50,6 +52,7 @@ def print_report(report: Report, name: str) -> None:
         say(f"Sizes     {units.setting(likeness.timed_sizes(report))}")
     if check := report.verification:
         by_region = ", region by region" if check.method == "regions" else ""
+        by_region += ", against our quantized graph" if report.quantization else ""
         say(
             f"Verified  on {units.plural(check.cases, 'input')}{by_region}: largest error "
             f"{units.error(check.max_error)}, {units.error(check.bound)} allowed"

@@ -25,7 +25,7 @@ from graphlathe.support.wording import dotted, mistakes, suggestion
 _RECORDED = "recorded"
 
 Target = Literal["cpu", "cuda", "edge"]
-Precision = Literal["original", "bf16", "fp16", "tf32"]
+Precision = Literal["original", "bf16", "fp16", "tf32", "int8"]
 
 
 def _known_format(name: str) -> str:
@@ -91,7 +91,9 @@ class Options(BaseModel):
         [], max_length=16, description="A mix of sizes to choose for, each with a `weight`."
     )
     tolerance: float | None = Field(
-        None, ge=0, description="Allowed error, as a share of an output's largest magnitude."
+        None,
+        ge=0,
+        description="Allowed error, as a share of an output's magnitude (for int8, its norm).",
     )
     tuning_seconds: float = Field(
         30, ge=0, le=86400, description="Time budget for choosing rewrites by timing."
@@ -103,6 +105,12 @@ class Options(BaseModel):
     shuffle_inputs: Names = Field([], description="Inputs whose space-to-depth the caller does.")
     strip_source: bool = Field(False, description="Leave source paths out of result and report.")
     precision: Precision = Field("original", description="Lower precision, within `tolerance`.")
+    min_cosine: float | None = Field(
+        None, gt=0, le=1, description="For int8: the least cosine similarity to float32."
+    )
+    min_agreement: float | None = Field(
+        None, gt=0, le=1, description="For int8: the least share of top-1 answers that stay."
+    )
     accelerator: Shipped | Profile | None = Field(
         None, description="A shipped profile's name, or a profile."
     )
@@ -158,6 +166,10 @@ class Options(BaseModel):
             raise ValueError("accelerator, unsupported and dry_run go with format 'split'")
         if self.target == "edge" and any(row.local for row in table.entrants(self.format, "cpu")):
             raise ValueError(f"format {self.format!r} needs the device at hand: use cpu or cuda")
+        if self.precision != "int8" and (self.min_cosine or self.min_agreement):
+            raise ValueError("min_cosine and min_agreement go with precision 'int8'")
+        if self.precision == "int8" and (self.format == SPLIT or self.target == "cuda"):
+            raise ValueError("precision 'int8' goes with neither format 'split' nor target 'cuda'")
         own = table.converter_to(self.format)
         if (own or self.converter) and self.target != "edge":
             raise ValueError(f"{self.converter or self.format!r} goes with target 'edge'")

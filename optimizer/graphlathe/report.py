@@ -258,6 +258,29 @@ class Converted(BaseModel):
     after: Inventory
 
 
+class Accuracy(BaseModel):
+    """Against the upload's outputs, for the worst of them."""
+
+    error: float = Field(description="The L2 distance, as a share of the L2 norm.")
+    cosine: float = Field(description="The mean cosine similarity of rows.")
+    agreement: float = Field(description="The share of rows with the same largest entry.")
+
+
+class LayerError(BaseModel):
+    module: str
+    error: float = Field(description="Estimated for the outputs, were it the only layer in int8.")
+    quantized: bool
+
+
+class Quantization(BaseModel):
+    calibrated_on: int = Field(description="Calls.")
+    measured_on: int = Field(description="Calls that calibration did not see.")
+    accuracy: Accuracy
+    budget: Accuracy
+    over_float32: float | None = Field(description="Its speed over our float32 result's.")
+    layers: list[LayerError] = Field(description="The worst first.")
+
+
 class Environment(BaseModel):
     hardware: str = Field(description="The CPU or GPU model that was timed.")
     threads: int
@@ -290,5 +313,6 @@ class Report(BaseModel):
     split: SplitReport | None = None
     breakdown: Breakdown | None = None
     converted: Converted | None = None
+    quantization: Quantization | None = None
     graphs: Graphs = Graphs()
     seconds: float = 0

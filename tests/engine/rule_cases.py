@@ -265,6 +265,7 @@ fires("read-in-place strided_features", "heads", lambda s, x: s.f(F.hardswish(x.
 fires("read-in-place strided_features", "patches", lambda s, x: s.f(s.n(x.view(2, 2, 2, 3, 2, 4).permute(0, 1, 3, 4, 2, 5).flatten(3))), [(2, 4, 6, 4)], {"convolution": 1}, EDGE, f=linear(16, 4), n=nn.LayerNorm(16))
 declines("read-in-place strided_features", "short runs", lambda s, x: s.f(x.transpose(1, 2).flatten(2)), [(2, 3, 5, 2)], "too short", EDGE, f=linear(6, 4))
 ignores("read-in-place strided_features", "rows reordered", lambda s, x: s.f(x.permute(2, 0, 1, 3).flatten(2)), [(2, 3, 5, 8)], {"convolution": 0}, EDGE, f=linear(24, 4))
+fires("spell-out group_norm", "a long mean", lambda s, x: s.n(x + 30), [(1, 4, 5000)], {"abs": 1}, EDGE, n=nn.GroupNorm(2, 4))
 fires("spell-out padded_pool", "counted", lambda s, x: F.avg_pool2d(x, 3, 2, (1, 0)), IMAGE, {"constant_pad_nd": 1}, EXECUTORCH)
 ignores("spell-out padded_pool", "not counted", lambda s, x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), IMAGE, {"constant_pad_nd": 0}, EXECUTORCH)
 fires("delegable row_norm", "both", lambda s, x: s.n(x) + s.r(x), IMAGE, {"rsqrt": 2}, EXECUTORCH, n=nn.LayerNorm([6, 6]), r=nn.RMSNorm(6))

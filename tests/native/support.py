@@ -16,12 +16,13 @@ from graphlathe.backends.native.contents import CONTENTS, Contents
 from graphlathe.bundles.calling import Restored
 from graphlathe.bundles.flatten import flatten
 from graphlathe.ir.functional import functionalize
+from graphlathe.support.hardware import cpu_field
 from tests.support import require_program
 
 
 class Built:
     def __init__(self, program, folder, isa=None, **settings):
-        self.folder, self.isa = Path(folder), SETS[isa] if isa else of_this_cpu()
+        self.folder, self.isa = Path(folder), SETS.get(isa, isa) or of_this_cpu()
         self.flat = flatten(functionalize(program), program)
         conform(self.flat, Native().operators())
         write_files(
@@ -39,8 +40,8 @@ class Built:
     def from_c(self, *inputs):
         """Through the bundle's own example, with guard pages at either end of every block."""
         foreign = self.isa.machine != platform.machine()
-        if not foreign and self.isa.lanes > of_this_cpu().lanes:
-            pytest.skip(f"this CPU has no {self.isa.name}")
+        if not foreign and (lacking := {*self.isa.flags} - {*cpu_field("flags|Features").split()}):
+            pytest.skip(f"this CPU has no {min(lacking)}")
         compiler = require_program(f"{self.isa.machine}-linux-gnu-gcc" if foreign else "cc")
         emulator = [require_program(f"qemu-{self.isa.machine}")] if foreign else []
         sources = ["example.c", Path(__file__).with_name("guards.c"), "model.o"]

@@ -16,7 +16,7 @@ from graphlathe.catalog.runtimes import Runtime
 from graphlathe.ir.graph import Graph
 from graphlathe.options import Target
 from graphlathe.report import Breakdown, Inventory
-from graphlathe.rewriting.context import Traits
+from graphlathe.rewriting.context import Integers, Traits
 
 
 class Variant(NamedTuple):
@@ -32,6 +32,10 @@ class Backend(Protocol):
     def traits(self, target: Target) -> Traits:
         """What it wants of our graph."""
         return Traits()
+
+    def integers(self) -> Integers:
+        """What it wants of the quantizer."""
+        return Integers()
 
     def operators(self) -> Table | None:
         """What it is trusted with, by the table beside its class. None if it is PyTorch's own."""

@@ -52,6 +52,8 @@ class Table:
     integer_bits: int = 64
     # Types that it has no arithmetic for at all.
     lacks: str = ""
+    # It has quantizers only as parts of its layers, so none can be compared alone.
+    fuses_quantizers: bool = False
     # Otherwise it may multiply by a reciprocal.
     divides_exactly: ClassVar[bool] = False
     # Otherwise it must be handed a harmless index in place of one that is outside its table.
@@ -62,6 +64,8 @@ class Table:
             return Trust.AGREES
         if self.calls_pytorch and node.target.namespace not in ("aten", "quantized_decomposed"):
             return Trust.AGREES
+        if self.fuses_quantizers and node.target.namespace == "quantized_decomposed":
+            return Trust.FINITE
         levels = (
             next((t for t in Trust if self._lists(node, t, d)), Trust.OUT) for d in dtypes_of(node)
         )

@@ -62,6 +62,7 @@ class Restored:
         self.state = [buffer.clone() for buffer in state]
         self._input_tree = _load_tree(signature.input_tree, signature.named_tuples)
         self._output_tree = _load_tree(signature.output_tree, signature.named_tuples)
+        self._classes = len(pytree.SUPPORTED_NODES)
         args, kwargs = self._input_tree.unflatten(range(len(signature.inputs)))
         nested = not all(isinstance(arg, int) for arg in (*args, *kwargs.values()))
         self._arguments = Arguments(
@@ -136,8 +137,10 @@ class Restored:
         with suppress(ValueError):
             return self._input_tree.flatten_up_to(call)
         # A dict may stand for an object, and its real class may have been registered by now.
-        tree = _load_tree(self.signature.input_tree, self.signature.named_tuples)
-        return tree.flatten_up_to(stand_ins.with_classes(tree, call))
+        if self._classes != (classes := len(pytree.SUPPORTED_NODES)):
+            self._input_tree = _load_tree(self.signature.input_tree, self.signature.named_tuples)
+            self._classes = classes
+        return self._input_tree.flatten_up_to(stand_ins.with_classes(self._input_tree, call))
 
     def _accept(self, key: tuple[Any, ...], leaves: Sequence[Any]) -> _Accepted:
         tensors = {index: x for index, x in enumerate(leaves) if isinstance(x, Tensor)}

@@ -74,6 +74,7 @@ class Openvino(RuleName):
 
 class Precision(RuleName):
     LOWER_PRECISION = "Compute layers in the precision that was asked for."
+    QUANTIZE = "Compute layers in int8. If enabled, even where that is no faster."
 
 
 class Cuda(RuleName):
@@ -82,7 +83,7 @@ class Cuda(RuleName):
 
 
 class Edge(RuleName):
-    SPELL_OUT = "Write norms, PReLU, global pooling and pixel shuffle for any layout."
+    SPELL_OUT = "Write norms, PReLU, pools and pixel shuffles as converters need them."
     SPLIT_HEADS = "Project straight into attention heads, so that they need no transpose."
     READ_IN_PLACE = "Let a linear layer read heads or patches where they lie, as a convolution."
 

@@ -20,6 +20,7 @@ from graphlathe.ir.sites import SITE_KEY, is_site
 from graphlathe.support.aliases import Call
 from graphlathe.support.torch_private import pytree
 
+_QUANTIZERS = ("quantize_per_tensor", "quantize_per_token")
 _SUMMING = {*LAYER_FAMILIES, *NORMS, *SPATIAL, Family.REDUCTION}
 
 
@@ -50,14 +51,17 @@ class Stepper(fx.Interpreter):
         widen: Iterable[torch.dtype] = (),
         watch: bool = False,
         shake: float | None = None,
+        dither: bool = False,
     ):
         """Sites read their `forced` inputs. Types in `widen` are computed as float64.
 
         With `shake`, each sum's terms are off by so many roundings, as in another order of adding.
+        With `dither`, quantizers round up or down at random, to the nearer step more often.
         """
         super().__init__(program.graph_module)
         self.extra_traceback = False
         self._shake, self._noise = shake, torch.Generator().manual_seed(0)
+        self._dither = dither
         self.seconds: dict[Node, float] = {}
         self.seen: dict[tuple[str, str], torch.Tensor] = {}
         self._program, self._forced, self._widen, self._watch = program, forced, set(widen), watch
@@ -78,6 +82,8 @@ class Stepper(fx.Interpreter):
             return n.target(**{k: self._at_site(site, k, given) for k, given in named.items()})  # type: ignore[operator]
         if self._shake and family(n) in _SUMMING:
             args = (self._shaken(args[0], self._shake), *args[1:])
+        if self._dither and short_name(n) in _QUANTIZERS:
+            args = (self._dithered(args[0], args[1]), *args[1:])
         if self._widen:
             args, kwargs = map_aggregate((args, kwargs), self._widened)
         # Tracing can be wrong about strides, and then writes a view where a copy is needed.
@@ -117,6 +123,10 @@ class Stepper(fx.Interpreter):
             return given
         noise = torch.randn(given.shape, generator=self._noise).to(given.device, given.dtype)
         return given * (1 + noise * roundings * torch.finfo(given.dtype).eps)
+
+    def _dithered(self, x: torch.Tensor, step: Any) -> torch.Tensor:
+        noise = torch.rand(x.shape, generator=self._noise).to(x.device) - 0.5
+        return (x + noise * step * (x != 0)).to(x.dtype)
 
     def _widened(self, given: Any) -> Any:
         if isinstance(given, torch.Tensor) and given.dtype in self._widen:

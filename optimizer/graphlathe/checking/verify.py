@@ -25,7 +25,7 @@ from graphlathe.checking.running import Screen, Stepper, own_copy
 from graphlathe.errors import VerificationFailed
 from graphlathe.ir.calls import flatten_call
 from graphlathe.ir.nodes import all_nodes, is_random, tensors_in
-from graphlathe.ir.sites import is_site, samples_at_coordinates
+from graphlathe.ir.sites import is_quantized, is_site, samples_at_coordinates
 from graphlathe.report import Verification
 from graphlathe.support.aliases import Call
 from graphlathe.support.float32 import float32_math
@@ -40,6 +40,8 @@ BUDGETS = {"tf32": 5e-3, "fp16": 5e-3, "bf16": 4e-2}
 _OWN_ERROR_FACTOR, _AWKWARD_FACTOR = 4, 32
 # Past this, agreement would prove nothing.
 _WIDEST_BOUND = 0.25
+# For quantizers that are a step off: how many runs, how many times their error, and at most.
+_DITHERED_RUNS, _STEPS_FACTOR, _WIDEST_STEPS = 2, 2.5, 0.5
 # A precision's rounding, in float32 roundings.
 _ROUNDINGS = {"tf32": 2**13, "fp16": 2**13, "bf16": 2**16}
 
@@ -65,6 +67,7 @@ class Checker(Observer):
         self._reference: Callable[..., Any] | None = None
         self._nodes = all_nodes(functional.graph_module)
         self._on_gpu = any(tensor.is_cuda for node in self._nodes for tensor in tensors_in(node))
+        self._quantized = is_quantized(functional.graph_module)
         self._errors: dict[tuple[Case, str], dict[str, float]] = {}
 
     def add(self, call: Call, awkward: bool = False) -> None:
@@ -131,7 +134,9 @@ class Checker(Observer):
                 raise VerificationFailed(f"the result fails to run: {root_cause(error)}") from error
             compare_form(case.expected, actual, {change.tensor for change in changes})
             try:
-                found = compare(case, case.expected.values, actual.values)
+                # Our own graph can be held to more: to the usual bounds between its quantizers.
+                steps = self._quantized and program is None
+                found = compare(case, case.expected.values, actual.values, steps=steps)
             except OutOfBounds:
                 if program is None or not any(map(is_site, self._nodes)):
                     raise
@@ -185,7 +190,9 @@ class Checker(Observer):
         actual: dict[str, Any],
         precision: str,
         in_tf32: bool = False,
+        steps: bool = False,
     ) -> list[tuple[float, float]]:
+        """With `steps`, each quantizer may be one step off."""
         found = []
         stated = BUDGETS.get(precision) if self.tolerance is None else self.tolerance
         for name in filter(expected.__contains__, actual):
@@ -194,6 +201,10 @@ class Checker(Observer):
                 error = relative_error(name, expected[name], actual[name])
             except OutOfBounds as mismatch:
                 error, failure = math.inf, mismatch
+            if error > bound and steps and is_float(expected[name]):
+                bound = max(
+                    bound, min(_STEPS_FACTOR * self._one_step_off(case)[name], _WIDEST_STEPS)
+                )
             if error > bound and case.awkward:
                 rounding = "tf32" if in_tf32 and precision == "original" else precision
                 bound = max(bound, _AWKWARD_FACTOR * self._sensitivity(case, rounding)[name])
@@ -253,6 +264,19 @@ class Checker(Observer):
             )
             self._errors[case, precision] = worst
         return self._errors[case, precision]
+
+    def _one_step_off(self, case: Case) -> dict[str, float]:
+        """How far each value moves if roundings go the other way, as some will on any runtime."""
+        if (case, "steps") not in self._errors:
+            worst, stepper = defaultdict[str, float](float), Stepper(self.functional, dither=True)
+            for _ in range(_DITHERED_RUNS):
+                moved = self.step(stepper, case.call, case.seed)
+                for name in moved.keys() & case.expected.values.keys():
+                    worst[name] = max(
+                        worst[name], _distance(case.expected.values[name], moved[name])
+                    )
+            self._errors[case, "steps"] = worst
+        return self._errors[case, "steps"]
 
     def _differences(self, case: Case, first: Stepper, second: Stepper) -> dict[str, float] | None:
         try:

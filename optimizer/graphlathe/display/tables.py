@@ -162,6 +162,41 @@ def outside_delegates(report: Report) -> Table:
     return Table("Outside the delegates", columns, rows, "The runtime's own kernels run these.")
 
 
+def accuracy(report: Report) -> Table:
+    table = Table(
+        "Int8 against float32", {"Measure": "text", "Found": "number", "Budget": "number"}
+    )
+    if found := report.quantization:
+        names = {
+            "error": "Relative error",
+            "cosine": "Cosine similarity",
+            "agreement": "Top-1 agreement",
+        }
+        unlimited = {"error": 1, "cosine": -1, "agreement": 0}
+        for key, name in names.items():
+            got, limit = getattr(found.accuracy, key), getattr(found.budget, key)
+            table.rows.append(Row([name, f"{got:.4g}", f"{limit:g}" * (limit != unlimited[key])]))
+        if found.over_float32:
+            table.rows.append(Row(["Speed over float32", units.ratio(found.over_float32), ""]))
+        table.caption = (
+            f"On {units.plural(found.measured_on, 'call')} that calibration did not see. "
+            f"{sum(x.quantized for x in found.layers)} of {len(found.layers)} layers are in int8."
+        )
+    return table
+
+
+def worst_layers(report: Report) -> Table:
+    rows = [
+        Row(
+            [units.module(x.module), "int8" if x.quantized else "float32", f"{x.error:.2g}"],
+            x.error,
+        )
+        for x in (report.quantization.layers[:10] if report.quantization else ())
+    ]
+    columns: dict[str, Kind] = {"Module": "code", "Runs in": "text", "Error": "number"}
+    return Table("Most sensitive layers", columns, rows, "The error of each in int8, alone.")
+
+
 def _candidate_row(entry: Candidate) -> Row:
     median = entry.latency.median_ms if entry.latency else None
     outcome = "delivered" if entry.delivered else entry.failure or ""

@@ -5,8 +5,9 @@ not rewrite them, and only the layout pass moves them.
 """
 
 from torch.fx import Node
+from torch.nn import Module
 
-from graphlathe.ir.nodes import dtype, is_tensor, operand, operator_name, short_name
+from graphlathe.ir.nodes import all_nodes, dtype, is_tensor, operand, operator_name, short_name
 
 # Where a saved program keeps the mark, among a node's custom metadata.
 SITE_KEY = "graphlathe_site"
@@ -36,6 +37,10 @@ def is_site(node: Node) -> bool:
     name = short_name(node).lstrip("_")
     narrows = name == "to_copy" and dtype(node).itemsize < dtype(operand(node)).itemsize
     return narrows or is_step(node) or name.startswith(("quantize", "fake_quant", "choose_qparams"))
+
+
+def is_quantized(module: Module) -> bool:
+    return any(operator_name(x).startswith("quantized_decomposed.") for x in all_nodes(module))
 
 
 def is_step(node: Node) -> bool:

@@ -62,11 +62,8 @@ def _why_worse(theirs: Entry, ours: Entry, before: Inventory, after: Inventory) 
     timing = paired(theirs.candidate.latency.samples_ms, ours.candidate.latency.samples_ms)
     if timing.verdict in ("faster", "slower"):
         return "rewriting made it slower" * (timing.verdict == "slower")
-    more = (
-        after.delegates > before.delegates
-        or after.traffic.count > before.traffic.count
-        or after.traffic.bytes > before.traffic.bytes
-    )
+    counts = [(x.traffic.bytes, x.traffic.count, x.delegates) for x in (before, after)]
+    more = after.traffic.count > before.traffic.count or counts[1] > counts[0]
     return "rewriting added transposes or delegates, and no speed" * more
 
 

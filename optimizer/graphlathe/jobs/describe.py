@@ -104,6 +104,7 @@ def report(job: Optimization, delivery: Delivery, exported_with: str | None) -> 
         split=delivery.split,
         breakdown=delivery.breakdown,
         converted=delivery.converted,
+        quantization=delivery.quantization,
         graphs=Graphs(
             before=_listing(original, replace(before, channels_last=set()), {}),
             after=_listing(optimized.graph, after, delivery.groups),

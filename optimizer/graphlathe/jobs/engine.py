@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,9 @@ from graphlathe.ir.nodes import tensors_in
 from graphlathe.jobs import describe
 from graphlathe.jobs.converted import deliver_converted
 from graphlathe.jobs.fastest import deliver_fastest
-from graphlathe.jobs.job import Optimization
+from graphlathe.jobs.job import Delivery, Optimization
 from graphlathe.jobs.plain import deliver_plain
+from graphlathe.jobs.quantized import deliver_quantized
 from graphlathe.jobs.race import deliver_winner
 from graphlathe.jobs.splitting.deliver import deliver_split
 from graphlathe.limits import ROOMY, Limits
@@ -87,6 +89,7 @@ def optimize(
     output: StrPath | None = None,
     *,
     inputs: Sequence[Call] | StrPath | None = None,
+    calibration: Sequence[Call] | StrPath | None = None,
     progress: Progress | None = None,
     limits: Limits | None = None,
     custom_ops: Sequence[str] = (),
@@ -95,13 +98,16 @@ def optimize(
     """Optimize a program or a .pt2 file, check the result against it, and time both.
 
     `options` are the fields of `Options`. `inputs` are (args, kwargs) pairs, or a file of them,
-    to check on; the first is also the workload. `custom_ops` names modules that register operators.
+    to check on; the first is also the workload. `calibration` has typical calls in the same form,
+    for int8. `custom_ops` names modules that register operators.
     """
     start = time.perf_counter()
     parsed = Options.parse(options)
     progress = progress or (lambda stage, fraction: None)
+    if calibration is not None and parsed.precision != "int8":
+        raise InvalidOptions("calibration data goes with precision 'int8'")
     if output is not None:
-        check_output(output, [program, inputs])
+        check_output(output, [program, inputs, calibration])
     with ExitStack() as cleanup, ExitStack() as device, _settings(parsed):
         folder = Path(tempfile.mkdtemp(prefix="graphlathe-"))
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -112,10 +118,13 @@ def optimize(
         if gpus := _gpus_of(upload):
             device.enter_context(torch.cuda.device(*gpus))
         progress("prepare", 0.1)
-        job = _prepare(upload, parsed, inputs, folder, progress, limits)
-        job.limits, job.custom_ops = limits, [*custom_ops]
-        otherwise = deliver_converted if converter_to(parsed.format) else deliver_winner
-        delivery = _BUILDERS.get(parsed.format, otherwise)(job)
+        given, typical = (_calls(upload, each, limits) for each in (inputs, calibration))
+        job = _prepare(upload, parsed, given, folder, progress)
+        job.limits, job.custom_ops, job.calibration = limits, [*custom_ops], typical
+        if parsed.precision == "int8":
+            delivery = deliver_quantized(job, _deliver, _prepare_another)
+        else:
+            delivery = _deliver(job)
         progress("report", 0.92)
         result = Result(describe.report(job, delivery, exported_with), delivery.path, custom_ops)
         if output is None:
@@ -127,6 +136,11 @@ def optimize(
     result.report.seconds = time.perf_counter() - start
     progress("done", 1)
     return result
+
+
+def _deliver(job: Optimization) -> Delivery:
+    otherwise = deliver_converted if converter_to(job.options.format) else deliver_winner
+    return _BUILDERS.get(job.options.format, otherwise)(job)
 
 
 @contextmanager
@@ -181,29 +195,43 @@ def _gpus_of(program: ExportedProgram) -> set[torch.device]:
     return found
 
 
+def _calls(
+    upload: ExportedProgram, given: Sequence[Call] | StrPath | None, limits: Limits | None
+) -> list[Call]:
+    calls = load_inputs(given, limits) if isinstance(given, str | os.PathLike) else given or ()
+    for call in calls:
+        if not (isinstance(call, tuple | list) and len(call) == 2 and isinstance(call[1], dict)):
+            raise InvalidOptions("inputs must be a list of (args, kwargs) pairs")
+    return [with_classes(upload.call_spec.in_spec, tuple(call)) for call in calls]
+
+
+def _prepare_another(
+    program: ExportedProgram, like: Optimization, given: Sequence[Call]
+) -> Optimization:
+    """For a program of ours that is called as the upload is, at the same workload."""
+    calls = [like.loads[0].call, *given]
+    job = _prepare(program, like.options, calls, like.folder, like.progress)
+    return replace(job, limits=ROOMY, custom_ops=like.custom_ops)
+
+
 def _prepare(
     upload: ExportedProgram,
     options: Options,
-    inputs: Sequence[Call] | StrPath | None,
+    given: Sequence[Call],
     folder: Path,
     progress: Progress,
-    limits: Limits | None,
 ) -> Optimization:
     upload = with_own_outputs(upload) if converter_to(options.format) else upload
     functional = functionalize(upload)
     on_cuda = bool(_gpus_of(upload))
     device = "cuda" if on_cuda else "cpu"
-    given = (
-        load_inputs(inputs, limits) if isinstance(inputs, str | os.PathLike) else list(inputs or ())
-    )
-    for call in given:
-        if not (isinstance(call, tuple | list) and len(call) == 2 and isinstance(call[1], dict)):
-            raise InvalidOptions("inputs must be a list of (args, kwargs) pairs")
-    given = [with_classes(upload.call_spec.in_spec, tuple(call)) for call in given]
     maker = Inputs(functional, given[0] if given else upload.example_inputs)
     mix = asked_sizes(maker, options)
     sizes, _ = mix[0]
-    checker = Checker(upload, functional, options.tolerance)
+    # For int8 the tolerance is the quantizer's, and our float graph is held to the usual bounds.
+    checker = Checker(
+        upload, functional, None if options.precision == "int8" else options.tolerance
+    )
     loads = add_cases(checker, maker, mix, given, options)
     correct_output_strides(functional, checker.outputs())
     tuner = Tuner(device, options.tuning_seconds, stored_size(upload))
@@ -220,4 +248,5 @@ def _prepare(
         tuner,
         folder,
         progress,
+        own_inputs=given,
     )

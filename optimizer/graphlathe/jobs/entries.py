@@ -19,6 +19,7 @@ from graphlathe.catalog.runtimes import TORCH, Runtime
 from graphlathe.checking.verify import Factory
 from graphlathe.errors import Unsupported, VerificationFailed
 from graphlathe.ir.nodes import strip_source
+from graphlathe.ir.sites import is_quantized
 from graphlathe.jobs import workshop
 from graphlathe.jobs.job import Delivery, Optimization, Optimized
 from graphlathe.report import Candidate, InterfaceChange
@@ -73,8 +74,13 @@ class Entry:
         return made.optimized if made else None
 
 
-def build(job: Optimization, recipes: Sequence[Recipe], plain: Sequence[Entry] = ()) -> list[Entry]:
-    """An entry for each way to run each recipe. The `plain` entries get their memory measured."""
+def build(
+    job: Optimization, recipes: Sequence[Recipe], plain: Sequence[Entry] = (), checked: bool = True
+) -> list[Entry]:
+    """An entry for each way to run each recipe. The `plain` entries get their memory measured.
+
+    Those that are not `checked` cannot be delivered.
+    """
     entries, orders, pending = [], [], []
     for recipe in recipes:
         runs, words = _ways_to_run(job, recipe), recipe.label.replace(",", "").split()
@@ -100,7 +106,7 @@ def build(job: Optimization, recipes: Sequence[Recipe], plain: Sequence[Entry] =
             candidate = entry.candidate
             candidate.build_seconds, candidate.failure = outcome.seconds, outcome.failure
             candidate.peak_memory_bytes = outcome.peak_memory_bytes
-            if not outcome.failure:
+            if checked and not outcome.failure:
                 _admit(job, entry, details, flat)
     for entry in entries:
         if entry.candidate.failure:
@@ -155,7 +161,13 @@ def _ways_to_run(job: Optimization, recipe: Recipe) -> list[dict[str, Any]]:
     backend, asked = backend_of(recipe.runtime), job.options.precision
     precision = recipe.optimized.precision if recipe.optimized else "original"
     precision = asked if asked == "tf32" else precision
-    common = {"device": job.device, "precision": precision, "runtime": recipe.runtime.name}
+    common: dict[str, Any] = {
+        "device": job.device,
+        "precision": precision,
+        "runtime": recipe.runtime.name,
+    }
+    program = recipe.optimized.program if recipe.optimized else job.functional
+    common |= {"integers": True} if is_quantized(program.graph_module) else {}
     return [{**common, **way} for way in backend.ways_to_run(job.device, asked)]
 
 
@@ -203,6 +215,7 @@ def _conversion(
         settings={
             **recipe.settings,
             "precision": runs[0]["precision"],
+            "integers": runs[0].get("integers", False),
             "writes": flat.signature.writes(),
         },
         runs=runs,

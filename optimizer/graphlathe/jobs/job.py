@@ -27,12 +27,13 @@ from graphlathe.report import (
     Converted,
     InterfaceChange,
     PassReport,
+    Quantization,
     SplitReport,
     TimedWorkload,
     Timing,
     Verification,
 )
-from graphlathe.support.aliases import Progress
+from graphlathe.support.aliases import Call, Progress
 from graphlathe.timing.measure import Rewound, interleave, is_unclear, paired
 from graphlathe.timing.tuning import Tuner
 from graphlathe.timing.turns import take_turns
@@ -59,6 +60,9 @@ class Optimization:
     progress: Progress
     limits: Limits | None = None
     custom_ops: Sequence[str] = ()
+    # What the user gave to check on, and to quantize by.
+    own_inputs: Sequence[Call] = ()
+    calibration: Sequence[Call] = ()
 
     def quiet(self) -> "Optimization":
         """The job with no progress reports, which would start over for each further graph."""
@@ -172,6 +176,7 @@ class Delivery:
     split: SplitReport | None = None
     breakdown: Breakdown | None = None
     converted: Converted | None = None
+    quantization: Quantization | None = None
     # Node name in `optimized.program` -> its partition or fusion group.
     groups: dict[str, str] = field(default_factory=dict)
     workloads: list[TimedWorkload] = field(default_factory=list)

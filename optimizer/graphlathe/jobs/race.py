@@ -31,7 +31,7 @@ log = logging.getLogger("graphlathe")
 
 # Who gets further builds, as a multiple of the leader's time.
 _IN_CONTENTION = 1.3
-_SECONDS = 1.5
+SECONDS = 1.5
 _TIE_BREAK_SECONDS = 6
 _RUNNERS_UP = 2
 
@@ -76,7 +76,7 @@ def second_heat(job: Optimization, field: Sequence[Entry], budget: float) -> lis
         return []
     job.progress("race", 0.7)
     running = [entry for entry in field[1:] if entry.run]
-    _time(job, running, seconds=_SECONDS / 3, least=3)
+    _time(job, running, seconds=SECONDS / 3, least=3)
     times = standings.behind(_samples(running))
     leaders: dict[str, Entry] = {}
     for multiple, entry in sorted(zip(times, running, strict=True), key=itemgetter(0)):
@@ -132,7 +132,7 @@ def _break_ties(job: Optimization, rivals: list[Entry]) -> Entry:
         # Where its memory falls changes a runtime's speed, and users will load it anew.
         for entry in rivals:
             entry.run = entry.reload() if entry.reload else entry.run
-        _time(job, rivals, _SECONDS / 3, least=4, extend=True)
+        _time(job, rivals, SECONDS / 3, least=4, extend=True)
     # A result that has grown must be clearly faster for it.
     return min(
         rivals, key=lambda entry: bool(entry.optimized and entry.optimized.grown_by(job.upload))
@@ -152,7 +152,7 @@ def _affordable(job: Optimization, leaders: list[Entry], budget: float) -> Itera
 
 
 def time_field(job: Optimization, field: Sequence[Entry]) -> None:
-    _time(job, field, _SECONDS, least=5)
+    _time(job, field, SECONDS, least=5)
 
 
 def _time(
@@ -192,7 +192,7 @@ def _bundle(job: Optimization, winner: Entry) -> Delivery:
 
 
 def breakdown_of(entry: Entry) -> Breakdown | None:
-    if not (entry.recipe and entry.folder and entry.manifest):
+    if not (entry.recipe and entry.folder) or entry.candidate.failure:
         return None
     inputs = torch.load(entries.inputs_of(entry.folder), weights_only=True)
     return backend_of(entry.recipe.runtime).breakdown(entry.folder, inputs)

@@ -40,6 +40,18 @@ class Converter:
 
 
 @dataclass(frozen=True)
+class Integers:
+    """How a back end computes in 8 bits."""
+
+    # Over how many words its sums stay in 16 bits, if they do: see `quantizing.lanes`.
+    span: int | None = None
+    # It finds a grid for each row of a linear layer's input as it runs.
+    scales_rows: bool = False
+    # Any elementwise operator joins its layers' kernels, and their results may be floats.
+    own_kernels: bool = False
+
+
+@dataclass(frozen=True)
 class Traits:
     """What a back end asks of the passes. They never learn its name."""
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from graphlathe.ir.graph import Graph
@@ -197,14 +196,6 @@ def normalized(
     if weight is not None and rank(weight) == rank(x):
         scale, weight = _times(graph, scale, weight), None
     return _plus(graph, _times(graph, centred, scale, weight), bias)
-
-
-def broadcast(graph: Graph, x: Node, sizes: list[int]) -> Node:
-    """An expand as a product with ones, which delegates take."""
-    own = [1] * (len(sizes) - rank(x)) + shape(x)
-    grown = [size if old == 1 else 1 for old, size in zip(own, sizes, strict=True)]
-    ones = torch.ones(grown, dtype=value(x).dtype, device=value(x).device)
-    return _times(graph, x, graph.constant(ones, "ones"))
 
 
 def per_channel(graph: Graph, vector: Node | None, x: Node) -> Node | None:

@@ -62,7 +62,7 @@ def split_heads(graph: Graph, node: Node, context: Context) -> Node | None:
         if projection and stacked:
             made = _by_stack(graph, projection, factor)
         elif projection and not wanted and batch == 1 and _fills_columns(positions):
-            made = _by_columns(graph, projection)
+            made = _by_columns(graph, projection, context)
             return _swapped(graph, _widened(graph, graph.reshape(made, [count, width, positions])))
         else:
             made = graph.permute(projection.emit(graph, factor) if projection else x, order)
@@ -139,16 +139,20 @@ def _by_stack(graph: Graph, projection: Projection, scale: float) -> Node:
         return graph.call(aten.add.Tensor, made, bias)
 
 
-def _by_columns(graph: Graph, projection: Projection) -> Node:
-    """The heads of one sample, as [1, heads x width, length]."""
+def _by_columns(graph: Graph, projection: Projection, context: Context) -> Node:
+    """The heads of one sample, each as [width, length]."""
+    assert context.traits.converter
     layer, like = projection.layer, projection.heads
+    # LiteRT would turn one matrix back into a linear layer and a transpose.
+    count = shape(like)[1] if context.traits.converter.broadcasts_products else 1
     with graph.owned_by(projection.source):
         columns = _swapped(graph, graph.reshape(layer.x, [1, shape(like)[2], layer.inputs]))
-        weight = stored(graph, layer.weight[None], like, "weight")
-        made = graph.call(aten.bmm.default, weight, columns)
+        weight = stored(graph, layer.weight.unflatten(0, (count, -1)), like, "weight")
+        made = graph.call(aten.matmul.default if count > 1 else aten.bmm.default, weight, columns)
         if layer.bias is None:
             return made
-        return graph.call(aten.add.Tensor, made, stored(graph, layer.offset[:, None], like, "bias"))
+        bias = stored(graph, layer.offset.view(count, -1, 1), like, "bias")
+        return graph.call(aten.add.Tensor, made, bias)
 
 
 def _masked(

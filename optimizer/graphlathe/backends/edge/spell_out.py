@@ -1,20 +1,24 @@
 """Writes channels-first operators in ones that take any layout."""
 
+import math
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from graphlathe.catalog.rules import Edge
 from graphlathe.ir.graph import Decline, Graph
-from graphlathe.ir.nodes import arguments, aten, dtype, op, operand, rank, shape
+from graphlathe.ir.nodes import arguments, aten, dtype, is_static, op, operand, rank, shape
 from graphlathe.rewriting import decompositions
 from graphlathe.rewriting.context import Context
-from graphlathe.rewriting.decompositions import ADAPTIVE_POOLS, broadcast, normalized, per_channel
+from graphlathe.rewriting.decompositions import ADAPTIVE_POOLS, normalized, per_channel
 from graphlathe.rewriting.driver import Rules
+from graphlathe.rewriting.layers import stored
 from graphlathe.support.strides import inverse
 
 RULES = Rules()
+_LONGEST_PLAIN_MEAN = 4096
 
 
 @RULES.add(Edge.SPELL_OUT, aten.group_norm.default)
@@ -32,8 +36,11 @@ def group_norm(graph: Graph, node: Node, context: Context) -> Node | None:
             return moment
         grouped = [batch, groups, channels // groups]
         means = graph.call(aten.mean.dim, graph.reshape(moment, grouped), [2], True)
-        spread = broadcast(graph, means, [1, groups, grouped[2]])
-        return graph.reshape(spread, shape(moment))
+        if groups == 1:
+            return graph.reshape(means, [batch, *[1] * (rank(x) - 1)])
+        # An expand, in a form that delegates take.
+        ones = stored(graph, torch.ones(grouped[2], 1), x, "ones")
+        return graph.reshape(graph.call(aten.linear.default, means, ones, None), shape(moment))
 
     return _normalized(graph, given, over_groups)
 
@@ -51,8 +58,19 @@ def _normalized(graph: Graph, given: dict[str, Any], mean: Any) -> Node:
     x = given["input"]
     if dtype(x).itemsize < 4 or not isinstance(shape(x)[1], int):
         raise Decline("half precision needs the operator's wider sums, or the channels are dynamic")
-    factors = (per_channel(graph, given[name], x) for name in ("weight", "bias"))
-    return normalized(graph, x, mean, given["eps"], *factors)
+    weight, bias = (per_channel(graph, given[name], x) for name in ("weight", "bias"))
+    if is_static(shape(x)[2:]) and math.prod(shape(x)[2:]) <= _LONGEST_PLAIN_MEAN:
+        return normalized(graph, x, mean, given["eps"], weight, bias)
+    # Runtimes add up a long mean carelessly. What is left of it after centring is taken off too.
+    centred = graph.call(aten.sub.Tensor, x, mean(x))
+    rest, squares = mean(centred), mean(graph.call(aten.mul.Tensor, centred, centred))
+    variance = graph.call(aten.sub.Tensor, squares, graph.call(aten.mul.Tensor, rest, rest))
+    variance = graph.call(aten.add.Tensor, graph.call(aten.abs.default, variance), given["eps"])
+    scale = graph.call(aten.rsqrt.default, variance)
+    scale = graph.call(aten.mul.Tensor, scale, weight) if weight else scale
+    shift = graph.call(aten.mul.Tensor, rest, scale)
+    shift = graph.call(aten.sub.Tensor, shift, bias) if bias else shift
+    return graph.call(aten.sub.Tensor, graph.call(aten.mul.Tensor, centred, scale), shift)
 
 
 @RULES.add(Edge.SPELL_OUT, aten.prelu.default)

@@ -15,7 +15,7 @@ from graphlathe.bundles.single_file import MODEL
 from graphlathe.catalog import rules
 from graphlathe.options import Target
 from graphlathe.report import Inventory
-from graphlathe.rewriting.context import Converter, Pass, Traits
+from graphlathe.rewriting.context import Converter, Integers, Pass, Traits
 from graphlathe.rewriting.driver import applying
 
 _PASSES = (
@@ -35,6 +35,9 @@ class ExecuTorch(EdgeBackend):
     def traits(self, target: Target) -> Traits:
         converter = Converter(cancels_permutes=False, broadcasts_products=False)
         return Traits(_PASSES, converter=converter)
+
+    def integers(self) -> Integers:
+        return Integers(scales_rows=True)
 
     def prepare(self) -> None:
         import_module(f"{__package__}.lowering")

@@ -9,7 +9,7 @@ from graphlathe.catalog.rules import Delegate, Edge
 from graphlathe.ir.graph import Decline, Graph
 from graphlathe.ir.nodes import arguments, aten, axes_of, dtype, is_static, op, operand, rank, shape
 from graphlathe.rewriting.context import Context
-from graphlathe.rewriting.decompositions import broadcast, normalized
+from graphlathe.rewriting.decompositions import normalized
 from graphlathe.rewriting.driver import Rules
 
 # The first may leave a choice of layout. The others would take one away.
@@ -75,7 +75,9 @@ def expand(graph: Graph, node: Node, context: Context) -> Node | None:
     x = operand(node)
     if not _is_plain(node) or x.op == "get_attr":
         return None
-    return broadcast(graph, x, shape(node))
+    own = [1] * (rank(node) - rank(x)) + shape(x)
+    grown = [size if old == 1 else 1 for old, size in zip(own, shape(node), strict=True)]
+    return graph.call(aten.mul.Tensor, x, graph.constant(torch.ones(grown), "ones"))
 
 
 def _is_plain(x: Node) -> bool:

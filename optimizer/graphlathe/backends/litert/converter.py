@@ -27,9 +27,23 @@ def _convert(source: str, destination: str) -> None:
         module,
         tuple(x.contiguous() for x in program.example_inputs[0]),
         dynamic_shapes=tuple(dynamic) if any(dynamic) else None,
+        quant_config=_quantization(program),
         enable_x64=True,
     )
     converted.export(destination)
+
+
+def _quantization(program: Any) -> Any:
+    """The converter reads the grids from the graph, and only asks whether inputs have any."""
+    from litert_torch.quantize import pt2e_quantizer as quantizer
+    from litert_torch.quantize.quant_config import QuantConfig
+
+    targets = " ".join(str(node.target) for node in program.graph.nodes)
+    if "quantized_decomposed" not in targets:
+        return None
+    dynamic = ".quantize_per_tensor" not in targets
+    config = quantizer.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
+    return QuantConfig(pt2e_quantizer=quantizer.PT2EQuantizer().set_global(config))
 
 
 def _serve() -> None:

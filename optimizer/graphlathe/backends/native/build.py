@@ -31,7 +31,7 @@ from graphlathe.bundles.machine import this_platform
 from graphlathe.bundles.manifest import Details, Needs
 from graphlathe.options import Target
 from graphlathe.report import Breakdown
-from graphlathe.rewriting.context import Traits
+from graphlathe.rewriting.context import Integers, Traits
 from graphlathe.support.collector import collector_paused
 
 
@@ -50,11 +50,16 @@ class Native(Backend):
     def traits(self, target: Target) -> Traits:
         return Traits(lowers_precision=True, bare_norms=True, own_kernels=True)
 
+    def integers(self) -> Integers:
+        isa = of_this_cpu(integers=True)
+        narrow = isa.machine == "x86_64" and not isa.dots
+        return Integers(span=4 if narrow else None, scales_rows=True, own_kernels=True)
+
     def operators(self) -> Table:
         return _Everything({})
 
     def convert(self, program: ExportedProgram, folder: Path, settings: Details) -> None:
-        write_files(program, folder, of_this_cpu(), settings)
+        write_files(program, folder, of_this_cpu(settings.get("integers", False)), settings)
 
     def first_settings(self, tuning_seconds: float) -> Details:
         return {"autotune": tuning_seconds} if tuning_seconds > 0 else {}
@@ -63,7 +68,8 @@ class Native(Backend):
         return breakdown(folder, inputs, of_this_cpu())
 
     def needs(self, details: Details, device: torch.device) -> Needs:
-        return Needs(platform=this_platform(), cpu_features=list(of_this_cpu().flags))
+        flags = of_this_cpu(details.get("integers", False)).flags
+        return Needs(platform=this_platform(), cpu_features=list(flags))
 
     def usage(self, details: Details) -> str:
         build = f"cc {EXAMPLE} {CODE} -lm -lpthread"
@@ -77,7 +83,7 @@ def write_files(
         division = divide(program, isa, settings.get("custom_ops", []), settings.get("writes", []))
         seconds = settings.get("autotune", 0)
         choices = tuned_choices(division.portions, isa, seconds) if seconds else {}
-        compiled = compile_all(division.portions, isa, choices)
+        compiled = compile_all(division.portions, isa, choices, not settings.get("layer_by_layer"))
         (folder / CODE).write_bytes(compiled.object_code())
         compiled.weights().tofile(folder / WEIGHTS)
     for name, fallback in division.programs.items():

@@ -11,12 +11,16 @@ from graphlathe.backends.onnx.arrays import MODEL
 from graphlathe.backends.protocol import Backend
 from graphlathe.bundles.manifest import Details, Needs
 from graphlathe.options import Target
-from graphlathe.rewriting.context import Traits
+from graphlathe.rewriting.context import Integers, Traits
 
 
 class OnnxBackend(Backend):
     def traits(self, target: Target) -> Traits:
         return Traits(lowers_precision=True)
+
+    def integers(self) -> Integers:
+        """Without VNNI, both runtimes add each pair of products in 16 bits."""
+        return Integers(span=1)
 
     def prepare(self) -> None:
         import onnxscript  # noqa: F401

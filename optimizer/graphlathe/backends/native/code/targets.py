@@ -2,7 +2,7 @@
 
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphlathe.errors import Unsupported
 from graphlathe.support.hardware import cpu_field
@@ -20,6 +20,8 @@ class InstructionSet:
     registers: int
     # Whether a load or store of some lanes is as fast as one of all.
     cheap_masks: bool = False
+    # Its instruction for sums of products of bytes, if it has one.
+    dots: str = ""
 
     @property
     def triple(self) -> str:
@@ -41,14 +43,31 @@ SETS = {
 }
 
 
-def of_this_cpu() -> InstructionSet:
+def _with_dots(name: str, flag: str, feature: str, dots: str) -> InstructionSet:
+    base = SETS[name]
+    features = f"{base.features},+{feature}"
+    return replace(base, flags=(*base.flags, flag), features=features, dots=dots)
+
+
+# Only a program with integer layers is tied to these.
+WITH_DOTS = {
+    "avx512": _with_dots("avx512", "avx512_vnni", "avx512vnni", "vnni"),
+    "avx2": _with_dots("avx2", "avx_vnni", "avxvnni", "vnni"),
+    "neon": _with_dots("neon", "asimddp", "dotprod", "sdot"),
+}
+
+
+def of_this_cpu(integers: bool = False) -> InstructionSet:
     """The best that it has, unless torch's own `ATEN_CPU_CAPABILITY` names a lesser one."""
     flags = set(cpu_field("flags|Features").split())
     able = [s for s in SETS.values() if s.machine == platform.machine() and flags >= set(s.flags)]
     if not able:
         raise Unsupported("native code needs Linux, and a CPU with AVX2 or NEON")
     asked = os.environ.get("ATEN_CPU_CAPABILITY")
-    return next((each for each in able if each.name == asked), able[0])
+    if named := next((each for each in able if each.name == asked), None):
+        return named
+    more = WITH_DOTS[able[0].name]
+    return more if integers and flags >= set(more.flags) else able[0]
 
 
 def has_spare_adders() -> bool:

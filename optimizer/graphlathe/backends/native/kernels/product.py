@@ -49,6 +49,8 @@ class Product:
     # Gives the weights as [batches, depth, columns], unless `right` computes them at each call.
     weights: Callable[[], torch.Tensor] | None = None
     right: Callable[[Index, Indices, Index], Expression] | None = None
+    # Adds the products to a tile's totals. Any other kind takes the depth whole, and packs no rows.
+    sums: Callable[..., None] = tiles.plain_sums
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def product(spec: Product, tiling: Tiling, sink: Sink) -> Step:
     depth, tile = math.prod(spec.depth), tiling.tile
     work = spec.batches * spec.rows * (depth + 8) * rounded_up(spec.columns, tile.lanes)
     return Step(
-        f"product {tiling}",
+        f"product {tiling}{getattr(spec.sums, 'label', '')}",
         spec.rows,
         spec.batches * kernel.panels,
         kernel.write,
@@ -87,7 +89,12 @@ def product(spec: Product, tiling: Tiling, sink: Sink) -> Step:
 def _own_rows(spec: Product) -> dict[Buffer, Reach]:
     """The buffers in which each row reads a stretch of its own, and nothing else."""
     row, length = Counter(spec.rows), math.prod(spec.depth)
-    if spec.batches != 1 or spec.right or not isinstance(length, int):
+    if (
+        spec.batches != 1
+        or spec.right
+        or spec.sums is not tiles.plain_sums
+        or not isinstance(length, int)
+    ):
         return {}
     loads = spec.left(0, row.index, [Counter(size).index for size in spec.depth]).loads()
     rests = [(buffer, offset - row.index * length) for buffer, offset in loads]
@@ -105,7 +112,7 @@ class _Kernel:
         if len(self.axes) > 2 and tuned(math.prod(self.axes)) > _DEEPEST:
             # All of a kernel's taps as one axis, which has more ways to be cut.
             self.depth = [math.prod(self.axes[:-1]), self.axes[-1]]
-        self.chunks = self._chunks() if spec.weights else 1
+        self.chunks = self._chunks() if spec.weights and spec.sums is tiles.plain_sums else 1
         self.depth[0] = self.depth[0] // self.chunks
         self.length = tuned(math.prod(self.depth))
         self.pitch = self.tile.row_size(self.length) * tiling.packs
@@ -241,7 +248,7 @@ class _Kernel:
             return code.evaluate(spec.left(batch, first + row, self._along(chunk, at)))
 
         def sums(totals: list[list[tiles.Variable]], top: Index) -> None:
-            tiles.plain_sums(code, totals, top, self.depth, left, right, prefetch)
+            spec.sums(code, totals, top, self.depth, left, right, prefetch)
 
         return tiles.sweep(code, (0, count), heights, vectors, sums, finish, self.ending)
 

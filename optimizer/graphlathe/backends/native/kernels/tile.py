@@ -76,7 +76,8 @@ class Tile:
 
     def packed(self, weights: torch.Tensor) -> torch.Tensor:
         """From [..., depth, columns] to [..., panels, `panel_size`], in the order that is read."""
-        weights = self._paired_weights(weights) if self.paired else weights.float()
+        weights = weights.float() if weights.is_floating_point() else weights
+        weights = self._paired_weights(weights) if self.paired else weights
         *outer, depth, columns = weights.shape
         panels = weights.new_zeros(*outer, -(-columns // self.width), depth * self.width)
         whole = columns // self.width

@@ -20,6 +20,7 @@ from graphlathe.ir.nodes import (
 )
 
 _LONGEST = 16
+_DEQUANTIZE = "dequantize_per_tensor"
 _SAME = (aten.contiguous.default, aten.clone.default)
 _INVERTIBLE = (aten.reshape.default, aten.permute.default, aten.roll.default, *_SAME)
 
@@ -40,14 +41,14 @@ def _followers(head: Node, taken: Collection[Node]) -> list[Node]:
     members, best = [head], 0
     while len(members) <= _LONGEST:
         open_ends = [x for x in members if not set(x.users).issubset(members)]
-        if len(open_ends) == 1 and is_pointwise(members[-1]):
+        if len(open_ends) == 1 and can_end(members[-1]):
             best = len(members)
         reader = min((r for x in open_ends for r in x.users if r not in members), default=None)
         if reader is None or reader in taken or not is_tensor(reader):
             break
         moves = reader.target in _INVERTIBLE and len(open_ends) == len(open_ends[0].users) == 1
         alike = all(shape(x) == shape(reader) for x in reader.all_input_nodes if x in members)
-        if not (moves or (alike and (is_pointwise(reader) or short_name(reader) == "prelu"))):
+        if not (moves or (alike and (can_end(reader) or short_name(reader) == _DEQUANTIZE))):
             break
         members.append(reader)
     return members[1:best]
@@ -67,6 +68,11 @@ def followed(state: State, nodes: Sequence[Node], indices: Indices) -> Indices:
             ):
                 indices[axis] = (indices[axis] + shift % sizes[axis]) % sizes[axis]
     return indices
+
+
+def can_end(node: Node) -> bool:
+    """Not a dequantize, since its readers want the bytes."""
+    return is_pointwise(node) or short_name(node) in ("prelu", "quantize_per_tensor")
 
 
 def can_follow(node: Node) -> bool:

@@ -15,7 +15,9 @@ from graphlathe.backends.native.kernels.product import Product, Tiling, product
 from graphlathe.backends.native.kernels.step import Sink, Step
 from graphlathe.backends.native.kernels.winograd import Convolution, Filtering, winograd
 from graphlathe.backends.native.lowering import choices
+from graphlathe.backends.native.lowering.codes import CODES
 from graphlathe.backends.native.lowering.images import as_plane, in_plane, slides, sliding, windows
+from graphlathe.backends.native.lowering.integers import can_multiply, integer_layer
 from graphlathe.backends.native.lowering.pointwise import mapped
 from graphlathe.backends.native.lowering.reductions import combined, reduced
 from graphlathe.backends.native.lowering.state import Pending, State, lowers
@@ -25,7 +27,7 @@ from graphlathe.backends.native.tensors.indices import Index, tuned, unflattened
 from graphlathe.backends.native.tensors.tensor import Indices, Tensor
 from graphlathe.ir.delicacy import magnifier_of
 from graphlathe.ir.graph import Decline
-from graphlathe.ir.nodes import dtype
+from graphlathe.ir.nodes import dtype, operand
 from graphlathe.support.strides import channels_last
 
 
@@ -35,19 +37,6 @@ def _choose(state: State, node: Node, shape: choices.Shape, *more: object) -> tu
     shape = replace(shape, regroups=shape.regroups and not magnifier_of(node))
     site = repr((shape, *more))
     return site, state.choose(site, choices.options(shape, state.isa, torch.get_num_threads()))
-
-
-def _pending(
-    state: State, node: Node, order: Sequence[int], site: str, make: Any, own: Any
-) -> Pending:
-    """`make` takes the kernel's sink, and `own` turns the kernel's indices into the operator's."""
-
-    def build(sink: Sink) -> Step:
-        step: Step = make(sink.at(own))
-        step.site = site
-        return step
-
-    return Pending(state.shape(node), order, build)
 
 
 def _biased(state: State, pending: Pending, bias: Tensor | None) -> Pending:
@@ -62,6 +51,12 @@ def _biased(state: State, pending: Pending, bias: Tensor | None) -> Pending:
 def _linear(state: State, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Pending:
     if len(weight.shape) != 2:
         raise Decline("its weight is no matrix")
+    if (
+        can_multiply(state, x, codes := CODES.get(operand(node, 1)), bias)
+        and codes
+        and x.count != 0
+    ):
+        return integer_layer(state, node, x, codes, bias)
     held = state.value_of(weight)
     matrix = weight.permuted((1, 0)) if held is None else state.constant(held.t())
     return _biased(state, _matmul(state, node, x, matrix), bias)
@@ -105,8 +100,7 @@ def _matmul(state: State, node: Node, x: Tensor, y: Tensor) -> Any:
         y = state.stored(y, -1)
         y = y.broadcast([*batch, depth, columns]) if batch else y.reshaped([depth, columns])
         spec = replace(spec, right=lambda g, k, n: y[[*unflattened(g, batch), *k, n]])
-    return _pending(
-        state,
+    return state.pending(
         node,
         range(len(shape)),
         site,
@@ -141,6 +135,10 @@ def _convolution(
     geometry = taps, stride, padding, dilation
     if groups == x.shape[1] and groups > 1:
         return _depthwise(state, x, held, bias, shape, geometry)
+    if not transposed and (codes := CODES.get(operand(node, 1))):
+        wide, count = _wider_groups(codes[0], groups, state.isa.lanes)
+        if can_multiply(state, x, (wide, codes[1]), bias, count):
+            return integer_layer(state, node, x, (wide, codes[1]), bias, count, geometry)
     held, groups = _wider_groups(held, groups, state.isa.lanes)
     return _biased(state, _grouped(state, node, x, held, groups, geometry), bias)
 
@@ -251,8 +249,7 @@ def _grouped(
             plane[2],
             in_plane(shape[2:], 1),
         )
-        return _pending(
-            state,
+        return state.pending(
             node,
             order,
             site,
@@ -274,7 +271,7 @@ def _grouped(
         batch, *pixel = unflattened(row, pixels)
         return [batch, group * outputs + column, *pixel]
 
-    return _pending(state, node, order, site, lambda sink: product(spec, option, sink), own)
+    return state.pending(node, order, site, lambda sink: product(spec, option, sink), own)
 
 
 def _source(

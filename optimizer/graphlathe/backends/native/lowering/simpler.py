@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from graphlathe.backends.native.lowering.codes import simplify_codes
 from graphlathe.ir.canonical import canonicalize
 from graphlathe.ir.graph import Graph, is_erased
 from graphlathe.ir.nodes import aten, is_pure, is_tensor, operand, short_name, tensors_in
@@ -21,6 +22,7 @@ _MOST_NODES = 2000
 
 def simplify_for(graph: Graph, refusal: Callable[[Node], str | None]) -> None:
     _free_of_strides(graph)
+    simplify_codes(graph)
     # A copy that asks for a memory order may be there for an operator that reads strides.
     canonicalize(graph, [node for node in graph.nodes if "memory_format" not in node.kwargs])
     for node in graph.nodes:

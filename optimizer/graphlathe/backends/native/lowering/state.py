@@ -52,6 +52,17 @@ class Pending:
         return Pending(self.shape, self.order, build)
 
 
+@dataclass(frozen=True)
+class Codes:
+    """The unsigned bytes behind a dequantized tensor."""
+
+    codes: Tensor
+    scale: float
+    zero: int
+    # A scale and a zero point for each row, in place of those.
+    grids: Tensor | None = None
+
+
 # By an operator's name. Each takes the state and the node, then the operator's arguments in order.
 Lowering = Callable[..., Any]
 LOWERINGS: dict[str, Lowering] = {}
@@ -83,6 +94,7 @@ class State:
         self.overwrites: dict[Node, Place] = {}
         # The site of the node at hand. Copies that its option needs count towards its time.
         self.site: str | None = None
+        self.codes: dict[Tensor, Codes] = {}
         self._sizes: dict[Any, Index] = {
             symbol: Size(graph.tuned(symbol), place).index for place, symbol in enumerate(symbols)
         }
@@ -210,6 +222,16 @@ class State:
             place = self.allocate(tensor.shape, tensor.type, order)
             self._copies[tensor, order] = self.compute(tensor, place)
         return self._copies[tensor, order]
+
+    def pending(self, node: Node, order: Sequence[int], site: str, make: Any, own: Any) -> Pending:
+        """`make` takes the kernel's sink, and `own` turns its indices into the operator's."""
+
+        def build(sink: Sink) -> Step:
+            step: Step = make(sink.at(own))
+            step.site = site
+            return step
+
+        return Pending(self.shape(node), order, build)
 
     def wanted_fastest(self, node: Node) -> int | None:
         """The axis that steps through memory, if the node is an output."""

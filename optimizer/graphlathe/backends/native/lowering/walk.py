@@ -24,7 +24,8 @@ from graphlathe.backends.native.lowering import (
     reductions,
     views,
 )
-from graphlathe.backends.native.lowering.epilogues import can_follow, epilogues, followed
+from graphlathe.backends.native.lowering.codes import rounded_by_rows
+from graphlathe.backends.native.lowering.epilogues import can_end, can_follow, epilogues, followed
 from graphlathe.backends.native.lowering.state import LOWERINGS, TYPES, Pending, State
 from graphlathe.backends.native.tensors.expressions import Buffer
 from graphlathe.backends.native.tensors.indices import Counter, stride_of, tuned
@@ -42,6 +43,7 @@ from graphlathe.ir.nodes import (
     operand,
     operator_name,
     rank,
+    short_name,
     tensors_in,
     value,
 )
@@ -88,13 +90,14 @@ def refusal(
     name = operator_name(node)
     if node.target is operator.getitem or name == "aten._assert_async":
         return None
-    if not name.startswith("aten.") or is_random(node) or not tensors_in(node):
+    known = name.startswith(("aten.", "quantized_decomposed.")) or node.target is rounded_by_rows
+    if not known or is_random(node) or not tensors_in(node):
         return f"{name} has no kernel"
     for x in (node, *node.all_input_nodes):
         lone = (held := constant(x)) is not None and held.dim() == 0 and held.dtype == torch.float64
         if odd := next((t.dtype for t in tensors_in(x) if t.dtype not in TYPES and not lone), None):
             return f"it has a tensor of {odd}"
-    if name[5:] not in LOWERINGS and node.target is not aten.cat.default:
+    if short_name(node) not in LOWERINGS and node.target is not aten.cat.default:
         return f"{name} has no kernel"
     try:
         walk = _Walk(graph, isa, symbols, {}, plans=False)
@@ -185,10 +188,11 @@ class _Walk(State):
     def lowered(self, node: Node) -> Any:
         if node.target is operator.getitem:
             return self.values[operand(node)][operand(node, 1)]
-        given: Any = map_arg(list(arguments(node).values()), self._value)
+        listed = node.args if node.target is rounded_by_rows else arguments(node).values()
+        given: Any = map_arg(list(listed), self._value)
         if node.target is aten.cat.default:
             return self._concatenated(node, given[1] % rank(node))
-        return LOWERINGS[operator_name(node)[5:]](self, node, *given)
+        return LOWERINGS[short_name(node)](self, node, *given)
 
     def _without_repeated_reductions(self, node: Node, found: Tensor) -> Tensor:
         """A reduction stays in an expression only while a whole row of the result shares it."""
@@ -221,6 +225,8 @@ class _Walk(State):
             return self._finish_kernel(node, found)
         if not isinstance(found, Tensor) or node in self._fused or found.is_stored:
             return found
+        if found in self.codes:
+            return found
         shared = len(node.users) > 1 and found.sample.loads()
         return self._store(node, found) if shared or found.sample.depth > _DEEPEST else found
 
@@ -239,7 +245,7 @@ class _Walk(State):
                 or set(strides) - {0, 1}
             ):
                 break
-            count = place + 1 if is_pointwise(node) or "prelu" in operator_name(node) else count
+            count = place + 1 if can_end(node) else count
         return followers[:count]
 
     def _finish_kernel(self, last: Node, result: Tensor) -> Tensor:

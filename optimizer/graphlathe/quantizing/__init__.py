@@ -1,0 +1,1 @@
+"""One quantizer, on our graph, for every back end."""
