@@ -35,7 +35,7 @@ def table(names: list[str], format: str) -> None:
         for candidate in report.candidates:
             if candidate.failure or (candidate.delivered and candidate.graph == "uploaded"):
                 print(f"<!-- {name}, {candidate.graph}: {candidate.failure or report.notes} -->")
-        if report.candidates[0].failure:
+        if not report.candidates[0].latency:
             continue
         files, timing = (report.converted.before, report.converted.after), report.timing
         figures = np.array(

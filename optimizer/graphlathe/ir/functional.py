@@ -65,7 +65,8 @@ def with_own_outputs(program: ExportedProgram) -> ExportedProgram:
     """Each output is contiguous and shares no memory, as on a runtime that has no strides."""
     module = editable(program.graph_module)
     output, specs = module.graph.output_node(), list(program.graph_signature.output_specs)
-    results, plain = list(operand(output)), {"memory_format": torch.contiguous_format}
+    results = list(operand(output))
+    plain: dict[str, Any] = {"memory_format": torch.contiguous_format}
     for place, (spec, node) in enumerate(zip(specs, results, strict=True)):
         if spec.kind != OutputKind.USER_OUTPUT or not is_tensor(node):
             continue

@@ -18,14 +18,18 @@ def deliver_converted(job: Optimization) -> Delivery:
     runtime.require()
     field = race.first_heat(job, [runtime], [])
     theirs, ours = sorted(field, key=lambda entry: entry.candidate.graph == "optimized")
-    doubt = theirs.recipe and theirs.recipe.doubt
+    doubt = theirs.candidate.failure or (theirs.recipe.doubt if theirs.recipe else None)
     usable = [ours] if doubt or job.options.requests_a_rewrite else [ours, theirs]
     if not (usable := [entry for entry in usable if entry.run]):
-        theirs.candidate.failure = theirs.candidate.failure or doubt
+        theirs.candidate.failure = doubt
         raise race.no_result(field)
     job.progress("measure", 0.8)
+    # Even if its values are off, it is what the user would otherwise have had.
+    theirs.run = theirs.run or (theirs.reload() if theirs.reload else None)
     race.time_field(job, [entry for entry in field if entry.run])
-    before, after = (e.folder and backend_of(runtime).inventory(e.folder) for e in (theirs, ours))
+    before, after = (
+        backend_of(runtime).inventory(e.folder) if e.folder else None for e in (theirs, ours)
+    )
     winner, reason = usable[0], f"our graph is out ({ours.candidate.failure})"
     if len(usable) == 2 and before and after:
         reason = _why_worse(theirs, ours, before, after)

@@ -16,6 +16,7 @@ from graphlathe.bundles.calling import Restored
 from graphlathe.bundles.flatten import Flat, flatten
 from graphlathe.bundles.manifest import Details, Manifest
 from graphlathe.catalog.runtimes import TORCH, Runtime
+from graphlathe.checking.compare import OutOfBounds
 from graphlathe.checking.verify import Factory
 from graphlathe.errors import Unsupported, VerificationFailed
 from graphlathe.ir.nodes import strip_source
@@ -254,6 +255,7 @@ def _admit(job: Optimization, entry: Entry, details: Details, flat: Flat) -> Non
     except Exception as error:  # Runtimes raise their own kinds.
         entry.candidate.failure = root_cause(error)
         entry.mismatch = isinstance(error, VerificationFailed)
+        entry.reload = reload if isinstance(error, OutOfBounds) else None
         return
     entry.candidate.max_error = verification.max_error
     entry.run, entry.fresh, entry.reload = fresh(), fresh, reload

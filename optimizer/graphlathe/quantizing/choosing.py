@@ -44,7 +44,7 @@ def errors_of(graph: Graph, plan: Plan, calls: Sequence[Sequence[Any]]) -> dict[
             try:
                 probe: Any = sum(_probe(x, random) for x in outputs)
                 leaves = [leaf for _, leaf in changes.values()]
-                slopes = torch.autograd.grad(probe, leaves, allow_unused=True)
+                slopes: Any = torch.autograd.grad(probe, leaves, allow_unused=True)
             except (RuntimeError, TypeError):  # An operator has no derivative.
                 log.debug("judging layers by their own error", exc_info=True)
                 slopes = (None,) * len(changes)

@@ -187,6 +187,7 @@ def normalized(
     eps: float,
     weight: Any,
     bias: Any,
+    *,
     centres: bool = True,
 ) -> Node:
     """The weight meets the scale first if that has its shape, which saves a pass over `x`."""

@@ -45,7 +45,9 @@ def row_norm(graph: Graph, node: Node, context: Context) -> Node | None:
 
     eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
     centres = op(node) is aten.layer_norm.default
-    return graph.reshape(normalized(graph, x, mean, eps, weight, bias, centres), shape(node))
+    return graph.reshape(
+        normalized(graph, x, mean, eps, weight, bias, centres=centres), shape(node)
+    )
 
 
 @RULES.add(Delegate.DELEGABLE, aten.select.int)

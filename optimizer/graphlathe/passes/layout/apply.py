@@ -53,7 +53,7 @@ def apply_plans(graph: Graph, problem: Problem, follows_images: bool = False) ->
 
 
 def _following(problem: Problem) -> set[Frame]:
-    frames, images = set(), set()
+    frames, images = set[Frame](), set[Node]()
     for frame in problem.frames:
         if frame.plan != channels_last(4) or frame.handler is None or frame.tail:
             continue

@@ -113,7 +113,7 @@ def frame_of(graph: Graph, node: Node, eager: bool) -> Frame:
             frame.inputs = [_fixed(frame, x, _matrix_order(x, node)) for x in others]
         elif handler is ATTENTION and rank(key := arguments(node)["key"]) == 4:
             # Converters write its products out, and so transpose the keys.
-            frame.inputs = [_fixed(frame, x, None) for x in node.args[:3:2]]
+            frame.inputs = [_fixed(frame, operand(node, at), None) for at in (0, 2)]
             frame.inputs.append(_fixed(frame, key, (0, 1, 3, 2)))
         elif tensors_in(node) and not frame.must:
             frame.inputs = frame.inputs + [_fixed(frame, x, own) for x in others]

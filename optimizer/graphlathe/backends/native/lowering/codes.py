@@ -45,7 +45,7 @@ def simplify_codes(graph: Graph) -> None:
 
 def _folded(graph: Graph, node: Node) -> Node:
     given = map_arg(arguments(node), constant)
-    folded = graph.constant(node.target(**given), node.name)  # type: ignore[operator, arg-type]
+    folded = graph.constant(node.target(**given), node.name)  # type: ignore[operator]
     codes = given["input"]
     by_output = "per_channel" in operator_name(node) and "group" not in operator_name(node)
     if (
