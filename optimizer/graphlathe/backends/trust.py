@@ -20,6 +20,7 @@ TABLE = "operators.toml"
 # Past this, float32 has no odd integers.
 SMALL = 2**24
 _POSITIONS = {"index", "indices", "offsets", "condition", "mask", "attn_mask", "target"}
+_POSITIONS |= {"zero_points"}
 # These change nothing, or no value.
 _IDLE = {"keepdim", "cudnn_enable", "cudnn_enabled", "non_blocking", "implicit", "sparse", "sorted"}
 # Our graphs spell these so, and converters make of them what export does.

@@ -87,9 +87,11 @@ def _in_8_bits(
     if runtime.leads and options.format != runtime.format:
         narrowed = in_float.options.model_copy(update={"runtimes": [runtime.name]})
         in_float = replace(in_float, options=narrowed)
+    # Or a .pt2 would store its weights as floats.
+    portable = replace(in_float, options=in_float.options.model_copy(update={"portable": True}))
     for share in _SHARES:
         chosen = search.choose(share)
-        inner = prepare(search.program(chosen).export(), _apart(in_float), search.held_back[:1])
+        inner = prepare(search.program(chosen).export(), _apart(portable), search.held_back[:1])
         job.progress("compile", 0.6)
         try:
             delivery = deliver(inner.quiet())
