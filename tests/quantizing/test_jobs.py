@@ -106,7 +106,7 @@ def test_float32_is_delivered_with_the_reason(options, words):
 
 def test_a_slower_result_is_not_delivered(monkeypatch):
     monkeypatch.setattr(
-        quantized._Search, "_timed_savings", lambda s, _: dict.fromkeys(s._errors, 1)
+        quantized.Search, "_timed_savings", lambda s, _: dict.fromkeys(s._errors, 1)
     )
     paired = quantized.paired
     monkeypatch.setattr(quantized, "paired", lambda *_: paired([1.0] * 30, [2.0] * 30))

@@ -1,6 +1,7 @@
 """What the engine hands to a format's builder, and what it gets back."""
 
 import math
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,8 +11,10 @@ from typing import Any, Self
 
 from torch.export import ExportedProgram
 
+from graphlathe.backends import loading
+from graphlathe.bundles.loaded import Bundle
 from graphlathe.catalog.rules import RuleName
-from graphlathe.catalog.runtimes import Runtime, entrants
+from graphlathe.catalog.runtimes import PLAIN, Runtime, entrants
 from graphlathe.checking.inputs import Sizes
 from graphlathe.checking.running import own_copy
 from graphlathe.checking.selection import Load
@@ -19,7 +22,7 @@ from graphlathe.checking.verify import Checker, sizes_in
 from graphlathe.ir.calls import convert_inputs, flatten_call
 from graphlathe.ir.functional import stored_size
 from graphlathe.ir.graph import Graph
-from graphlathe.limits import Limits
+from graphlathe.limits import ROOMY, Limits
 from graphlathe.options import Options, Target
 from graphlathe.report import (
     Breakdown,
@@ -67,6 +70,12 @@ class Optimization:
     def quiet(self) -> "Optimization":
         """The job with no progress reports, which would start over for each further graph."""
         return replace(self, progress=lambda stage, fraction: None)
+
+    def apart(self, tuning_seconds: float | None = None) -> "Optimization":
+        """The quiet job, with a folder and a tuning budget of its own."""
+        seconds = self.options.tuning_seconds if tuning_seconds is None else tuning_seconds
+        tuner = Tuner(self.device, seconds, stored_size(self.upload))
+        return replace(self.quiet(), folder=Path(tempfile.mkdtemp(dir=self.folder)), tuner=tuner)
 
     def entrants(self) -> list[Runtime]:
         named = self.options.runtimes
@@ -180,6 +189,15 @@ class Delivery:
     # Node name in `optimized.program` -> its partition or fusion group.
     groups: dict[str, str] = field(default_factory=dict)
     workloads: list[TimedWorkload] = field(default_factory=list)
+
+    def loaded(self, job: Optimization) -> Any:
+        """As a callable on tensors. That of a bundle can be had `anew`."""
+        assert self.path
+        if self.format == PLAIN:
+            return self.optimized.module()
+        bundle = loading.load(self.path, limits=ROOMY, custom_ops=job.custom_ops)
+        assert isinstance(bundle, Bundle)
+        return bundle.on_tensors
 
     def timed(
         self,

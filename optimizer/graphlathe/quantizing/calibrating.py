@@ -48,11 +48,13 @@ class Quantized:
 class Plan:
     layers: dict[Node, Quantized] = field(default_factory=dict)
     refusals: dict[Node, str] = field(default_factory=dict)
-    # By a layer's input and its axis of channels, shaped to broadcast; and the grid after those.
+    # By a layer's input: what its channels are divided by, and the grid after that.
     factors: dict[Node, Tensor] = field(default_factory=dict)
     input_grids: dict[Node, Grid] = field(default_factory=dict)
     # For back ends that want results quantized too.
     result_grids: dict[Node, Grid] = field(default_factory=dict)
+    # Some of what each layer read.
+    windows: dict[Node, Tensor] = field(default_factory=dict)
 
 
 def result_of(node: Node) -> Node:
@@ -72,29 +74,35 @@ def calibrate(
                 plan.refusals[node] = reason
             else:
                 readers[layer.x].append(node)
-    windows: dict[Node, Tensor] = {}
     if calls:
         _smooth(graph, plan, readers, calls[:_SMOOTHING_CALLS], kind)
         progress(0.2)
-        windows = _observe(graph, plan, readers, calls, kind)
+        plan.windows = _observe(graph, plan, readers, calls, kind)
     for count, (x, nodes) in enumerate(readers.items()):
         progress(0.6 + 0.4 * count / len(readers))
         for node in nodes:
-            layer = _smoothed(node, plan)
-            by_rows = kind.scales_rows and not layer.kernel
             if calls and x not in plan.input_grids:
                 plan.refusals[node] = "its input was all zeros, or not finite"
-                continue
-            seen = windows.pop(node, None)
-            made = Quantized(*rounded(layer, seen, kind.span), layer.bias, by_rows)
-            if seen is not None:
-                seen_there = seen if by_rows else plan.input_grids[x].rounded(seen)
-                drift = _on_mean(layer, layer.weight, seen) - _on_mean(
-                    layer, made.weight, seen_there
-                )
-                made.bias = (layer.offset + drift).float()
-            plan.layers[node] = made
+            else:
+                by_rows = kind.scales_rows and not _layer(node).kernel
+                plan.layers[node] = _quantized(node, plan, by_rows, kind.span)
     return plan
+
+
+def for_span(plan: Plan, span: int) -> Plan:
+    """The same, with the weights rounded again."""
+    layers = {x: _quantized(x, plan, old.by_rows, span) for x, old in plan.layers.items()}
+    return replace(plan, layers=layers)
+
+
+def _quantized(node: Node, plan: Plan, by_rows: bool, span: int | None) -> Quantized:
+    layer, seen = _smoothed(node, plan), plan.windows.get(node)
+    made = Quantized(*rounded(layer, seen, span), layer.bias, by_rows)
+    if seen is not None:
+        in_8_bits = seen if by_rows else plan.input_grids[layer.x].rounded(seen)
+        drift = _on_mean(layer, layer.weight, seen) - _on_mean(layer, made.weight, in_8_bits)
+        made.bias = (layer.offset + drift).float()
+    return made
 
 
 def _refusal(node: Node, layer: Layer, kind: Integers, calibrated: bool) -> str | None:

@@ -45,6 +45,8 @@ class Integers:
 
     # Over how many words its sums stay in 16 bits, if they do: see `quantizing.lanes`.
     span: int | None = None
+    # A longer one that is faster still, and leaves the weights less room.
+    faster_span: int | None = None
     # It finds a grid for each row of a linear layer's input as it runs.
     scales_rows: bool = False
     # Any elementwise operator joins its layers' kernels, and their results may be floats.

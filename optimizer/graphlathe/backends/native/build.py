@@ -53,7 +53,8 @@ class Native(Backend):
     def integers(self) -> Integers:
         isa = of_this_cpu(integers=True)
         narrow = isa.machine == "x86_64" and not isa.dots
-        return Integers(span=4 if narrow else None, scales_rows=True, own_kernels=True)
+        span, faster = (4, 8) if narrow else (None, None)
+        return Integers(span, faster, scales_rows=True, own_kernels=True)
 
     def operators(self) -> Table:
         return _Everything({})

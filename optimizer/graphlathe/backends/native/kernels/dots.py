@@ -168,7 +168,7 @@ _MAGIC = 1.5 * 2**23
 
 def to_codes(x: Value, inverse: Value, zero: int | Value, low: int, high: int) -> Value:
     """round(x * inverse) + zero, clamped. Adding a large number leaves it in a float's low bits."""
-    rounded = x * inverse + _MAGIC
+    rounded = x.times_plus(inverse, _MAGIC)
     if not isinstance(zero, int) or zero:
         rounded = rounded + zero
     return rounded.at_least(_MAGIC + low).at_most(_MAGIC + high).bits_as(I32).to(U8)

@@ -8,7 +8,16 @@ from torch.fx.node import map_arg
 
 from graphlathe.ir.graph import Graph, is_erased
 from graphlathe.ir.marks import Mark
-from graphlathe.ir.nodes import arguments, constant, operand, operator_name, value
+from graphlathe.ir.nodes import (
+    arguments,
+    aten,
+    constant,
+    op,
+    operand,
+    operator_name,
+    sole_reader,
+    value,
+)
 from graphlathe.support.torch_private import inferring
 
 standard = torch.ops.quantized_decomposed
@@ -39,6 +48,7 @@ def simplify_codes(graph: Graph) -> None:
                 graph.replace({node: _folded(graph, node)})
             elif node.target is standard.quantize_per_tensor.default:
                 _make_unsigned(graph, node)
+                _drop_relu(graph, node)
             elif node.target is standard.dequantize_per_token.default and (x := _rows_of(node)):
                 graph.replace({node: graph.call(rounded_by_rows, x, val=value(node))})
 
@@ -74,6 +84,17 @@ def _make_unsigned(graph: Graph, quantize: Node) -> None:
         node.args = (x, scale, *(number + 128 for number in numbers), torch.uint8)
     with inferring(graph.fake_mode):
         quantize.meta["val"] = value(quantize).to(torch.uint8)
+
+
+def _drop_relu(graph: Graph, quantize: Node) -> None:
+    """A grid that starts at zero clamps by itself, also past positive factors."""
+    given, reader = arguments(quantize), quantize
+    if op(x := given["input"]) is aten.mul.Tensor and sole_reader(x):
+        factors = constant(operand(x, 1))
+        reader, x = (x, operand(x)) if factors is not None and (factors > 0).all() else (reader, x)
+    if given["zero_point"] == given["quant_min"] and op(x) is aten.relu.default and sole_reader(x):
+        reader.replace_input_with(x, operand(x))
+        graph.prune([x])
 
 
 def _rows_of(dequantize: Node) -> Node | None:
