@@ -20,7 +20,8 @@ def main() -> None:
     print_header()
     with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
         with Client(server.url, server.key) as client:
-            result = client.optimize(exported(arguments.model), model_name=arguments.model)
+            options = {"model_name": arguments.model, "format": "native"}
+            result = client.optimize(exported(arguments.model), **options)
         with chromium() as browser:
             size = {"width": 1280, "height": 900}
             page = browser.new_page(viewport=size, device_scale_factor=1.5)

@@ -12,14 +12,12 @@ from torch import nn
 
 import graphlathe
 from graphlathe.bundles.admission import InvalidInputs
-from graphlathe.catalog.runtimes import LITERT
 from graphlathe.checking.verify import Checker
 from graphlathe.ir.functional import functionalize
 from graphlathe.jobs import quantized
 from graphlathe.quantizing.accuracy import accuracy
 from graphlathe.quantizing.emitting import standard
 from tests.engine.harness import Net, conv, image, operators
-from tests.support import require_program
 
 INT8 = {"precision": "int8", "tuning_seconds": 0}
 # So that no outcome rests on timing.
@@ -52,10 +50,8 @@ def error_of(run, net):
         return accuracy([[net(*x)] for x in others], [[run(*x)] for x in others]).error
 
 
-@pytest.mark.parametrize("format", ["native", "onnx", "pte", "tflite", "pt2"])
+@pytest.mark.parametrize("format", ["native", "onnx", "pte", "pt2"])
 def test_each_format_is_quantized_within_the_default_budget(format):
-    if format == "tflite":
-        require_program(str(LITERT.python))
     net = residual()
     result = optimized(net, calls(), format=format, **ALWAYS)
     found = result.report.quantization

@@ -46,7 +46,7 @@ def _unfold_weights(module: Any) -> None:
         kind = str(node.target).partition("quantized_decomposed.dequantize_")[2]
         if not kind or node.args[0].op != "get_attr":
             continue
-        given = torch.fx.map_arg(node.args, lambda x: attrgetter(x.target)(module))
+        given = torch.fx.map_arg(node.args, lambda x: attrgetter(str(x.target))(module))
         module.register_buffer(f"unfolded_{number}", node.target(*given))
         quantize = attrgetter(f"quantize_{kind}")(torch.ops.quantized_decomposed)
         with module.graph.inserting_before(node):
