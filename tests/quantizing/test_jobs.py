@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import graphlathe
+from graphlathe.backends.native.lowering.codes import rounded_by_rows
 from graphlathe.bundles.admission import InvalidInputs
 from graphlathe.checking.verify import Checker
 from graphlathe.ir.functional import functionalize
@@ -176,3 +177,12 @@ def test_the_check_allows_one_step_and_no_wrong_scale():
     assert checker.check(lambda: lambda x: net(x) + 0.02).max_error > 0
     with pytest.raises(graphlathe.VerificationFailed, match="differs"):
         checker.check(lambda: lambda x: net(x) * 1.2)
+
+
+def test_a_saved_graph_with_grids_for_rows_is_checked_between_its_quantizers():
+    def forward(s, x):
+        return rounded_by_rows(s.b(s.a(x))) * 2
+
+    net, x = Net(forward, a=nn.Linear(64, 64), b=nn.Linear(64, 64)), torch.randn(4000, 64)
+    result = graphlathe.optimize(torch.export.export(net, (x,)), target="edge")
+    assert result.report.verification.method == "regions"

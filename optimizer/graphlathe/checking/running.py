@@ -1,5 +1,6 @@
 """Runs an exported program without touching the tensors that it stores."""
 
+import operator
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -96,7 +97,8 @@ class Stepper(fx.Interpreter):
         return result
 
     def _site(self, node: Node) -> dict[str, Any] | None:
-        if self._forced is not None and not self._widen:
+        # A loaded program gives an operator's marks to the nodes that pick among its results.
+        if self._forced is not None and not self._widen and node.target is not operator.getitem:
             found: dict[str, Any] | None = node.meta.get("custom", {}).get(SITE_KEY)
             return found
         return {"name": node.name, "orders": {}} if is_site(node) else None

@@ -70,20 +70,23 @@ def _in_8_bits(
 
     job.progress("measure", 0.8)
     run, speedup, baseline = delivery.loaded(job), None, None
+    if delivery.converted:
+        delivery.converted.before = None
+        delivery.notes[0] = "It is timed against the upload in PyTorch."
     for seconds in () if requested else (0, options.tuning_seconds):
         rival = deliver(in_float.apart(seconds))
         runs = [(each.loaded(job), each.optimized.interface) for each in (rival, delivery)]
         timing = paired(*job.time_the_mix(runs, race.SECONDS, least=5))
         speedup = timing.speedup
-        if delivery.converted and rival.converted:
-            baseline = runs[0][0] if not rival.optimized.interface else None
-            delivery.converted.before = rival.converted.after
+        if delivery.converted and rival.converted and not rival.optimized.interface:
+            baseline, delivery.converted.before = runs[0][0], rival.converted.after
             delivery.notes[0] = "It is timed against our float32 file, under the same runtime."
         if speedup > _SURELY_FASTER or not options.tuning_seconds or runtime.converts:
             break
     if speedup is not None and timing.verdict != "faster":
         rival.notes.append(
-            f"The result is in float32, because int8 ran at {speedup:.2f}x its speed."
+            f"The result is in float32, because int8 ran at {speedup:.2f}x its speed here. "
+            f"`--enable {RULE}` gives int8 all the same."
         )
         return rival
     passes = [*search.floats.passes, search.report(chosen), *delivery.optimized.passes]

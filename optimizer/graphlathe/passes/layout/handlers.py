@@ -175,7 +175,9 @@ _TABLE: dict[str, Handler] = {
             "native_group_norm instance_norm "
             "lstm gru rnn_tanh rnn_relu native_dropout bernoulli rand_like randn_like "
             "_weight_norm_interface _weight_norm view_as_real view_as_complex diff "
-            "torchvision.roi_align torchvision.deform_conv2d",
+            "torchvision.roi_align torchvision.deform_conv2d "
+            "quantized_decomposed.choose_qparams_per_token_asymmetric "
+            "quantized_decomposed.quantize_per_token quantized_decomposed.dequantize_per_token",
         ),
     ]
     for name in names.split()
