@@ -1,6 +1,7 @@
 """Exports the benchmark models on first use, and keeps the files under `benchmarks/exports/`."""
 
 from collections.abc import Callable
+from itertools import chain, pairwise
 from pathlib import Path
 
 import torch
@@ -34,6 +35,35 @@ UNSEEN: dict[str, Builder] = {
     "electra_small": _transformer("ElectraForSequenceClassification", "ElectraConfig"),
     "mobilenet_v2": _transformer("MobileNetV2ForImageClassification", "MobileNetV2Config", image),
 }
+
+
+class _UNet(torch.nn.Module):
+    """The classic one, with transposed convolutions on the way up."""
+
+    def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128, 256)) -> None:
+        super().__init__()
+        nn = torch.nn
+
+        def twice(inputs: int, outputs: int) -> torch.nn.Module:
+            layers = (
+                (nn.Conv2d(n, outputs, 3, padding=1), nn.InstanceNorm2d(outputs), nn.LeakyReLU())
+                for n in (inputs, outputs)
+            )
+            return nn.Sequential(*chain(*layers))
+
+        self.down = nn.ModuleList(twice(*pair) for pair in pairwise((3, *widths)))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, 2) for n in widths[-2::-1])
+        self.mix = nn.ModuleList(twice(2 * n, n) for n in widths[-2::-1])
+        self.classes = nn.Conv2d(widths[0], 4, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        skips = [self.down[0](x)]
+        for block in self.down[1:]:
+            skips.append(block(torch.nn.functional.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for up, mix in zip(self.up, self.mix, strict=True):
+            x = mix(torch.cat([up(x), skips.pop()], 1))
+        return self.classes(x)
 
 
 class _Listener(torch.nn.Module):
@@ -79,6 +109,31 @@ FOR_PHONES: dict[str, Builder] = {
 }
 
 
+SECOND: dict[str, Builder] = {
+    "mixnet_s": from_timm("mixnet_s"),
+    "seresnext26d": from_timm("seresnext26d_32x4d"),
+    "efficientvit_b1": from_timm("efficientvit_b1"),
+    "tiny_vit_5m": from_timm("tiny_vit_5m_224"),
+    "coat_lite_tiny": from_timm("coat_lite_tiny"),
+    "hrnet_w18_small": from_timm("hrnet_w18_small"),
+    "classic_unet": lambda: (_UNet(), image(192)),
+    "hubert": _transformer(
+        "HubertModel",
+        "HubertConfig",
+        lambda: (torch.randn(1, 32000),),
+        **_NARROW,
+        intermediate_size=1024,
+        conv_dim=[256] * 7,
+    ),
+    "modernbert": _transformer(
+        "ModernBertModel", "ModernBertConfig", **_NARROW, intermediate_size=768
+    ),
+    "convbert": _transformer(
+        "ConvBertModel", "ConvBertConfig", **_NARROW, embedding_size=128, intermediate_size=1024
+    ),
+}
+
+
 def _small() -> zoo.Example:
     layers = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU()
     return torch.nn.Sequential(*layers), (torch.randn(1, 3, 32, 32),)
@@ -86,7 +141,7 @@ def _small() -> zoo.Example:
 
 def exported(name: str, batch: int = 1) -> Path:
     def program() -> torch.export.ExportedProgram:
-        model, inputs = (zoo.MODELS | UNSEEN | FOR_PHONES | {"small": _small})[name]()
+        model, inputs = (zoo.MODELS | UNSEEN | SECOND | FOR_PHONES | {"small": _small})[name]()
         zoo.make_realistic(model, inputs)
         return torch.export.export(model, tuple(_batched(x, batch) for x in inputs))
 

@@ -21,7 +21,7 @@ import torch
 
 import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
-from benchmarks.models import UNSEEN, ZOO, exported
+from benchmarks.models import SECOND, UNSEEN, ZOO, exported
 from benchmarks.rivals import DTYPES, flat_program, rivals
 from graphlathe.archive.reader import read
 from graphlathe.checking.compare import relative_error
@@ -33,6 +33,7 @@ from graphlathe.timing import standings
 from graphlathe.timing.measure import interleave, paired
 from graphlathe.timing.turns import take_turns
 
+GROUPS = {"unseen": UNSEEN, "second": SECOND}
 NO_AUTOTUNE = "leave out the autotuned AOTInductor, which takes minutes for each model"
 
 
@@ -55,7 +56,7 @@ def peak_flops(dtype: torch.dtype) -> float:
 
 
 def source_of(name: str, batch: int) -> Path:
-    if name in ZOO or name in UNSEEN:
+    if name in (*ZOO, *UNSEEN, *SECOND):
         return exported(name, batch)
     from benchmarks import architectures  # It imports every model library.
 
@@ -160,7 +161,7 @@ def main() -> None:
         f"Batch {given.batch}, precision {given.precision}, {torch.get_num_threads()} threads, "
         f"{given.tuning_seconds:g} s of tuning, measured peak {peak / 1e9:.0f} GFLOP/s.\n"
     )
-    names = [each for name in given.models for each in (UNSEEN if name == "unseen" else [name])]
+    names = [each for name in given.models for each in GROUPS.get(name, [name])]
     print_table(names, partial(compare, given=given, peak=peak))
 
 
