@@ -16,6 +16,7 @@ install: .venv/installed .venv/litert/installed
 .venv/litert/installed: | .venv/installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/litert
 	$(BIN)/uv pip install --quiet --python .venv/litert --only-binary pydantic-core 'litert-torch==0.10.*' 'jax<0.12'
+	.venv/litert/bin/python -c 'import litert_torch'  # A sandboxed job cannot write the bytecode.
 	touch $@
 
 demo: .venv/installed

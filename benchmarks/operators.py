@@ -19,7 +19,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from torch.export import decomp_utils, exported_program
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from graphlathe.backends.conforming import conform
@@ -32,6 +31,7 @@ from graphlathe.ir.nodes import short_name
 from graphlathe.support.wording import root_cause
 from tests.operators.differential import RANK, Trial, all_trials, built, compare, program_of
 from tests.operators.values import DTYPES
+from tests.support import list_operators_once
 
 # A compiler's start-up is shared among this many cases. A batch that fails is halved.
 BATCH = 64
@@ -182,10 +182,8 @@ def write_table(name: str, trials: list[Trial], partly: bool, adding: bool) -> N
     print(f"{name}: {len(trials)} cases; operators by dtype: {counts}", flush=True)
 
 
-def _list_operators_once() -> None:
-    """Torch lists all its operators anew for each export, which is most of a small one's time."""
-    for module in (exported_program, decomp_utils):
-        module._collect_all_valid_cia_ops = cache(module._collect_all_valid_cia_ops)
+def _hasten_builds() -> None:
+    list_operators_once()
     ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
     os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
 
@@ -199,7 +197,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)  # OpenMP's threads would not survive the forks.
-    _list_operators_once()
+    _hasten_builds()
     everything, trials = all_trials(given.only), []
     for dtype in [getattr(torch, name) for name in given.dtype] or DTYPES:
         trials += [trial for trial in everything if trial.dtype == dtype and trial.node]

@@ -4,6 +4,8 @@ import pytest
 
 # Before any test can import these packages itself.
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+# No test rests on the speed of AOTInductor's glue, whose compilation is most of a small build.
+os.environ["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -24,3 +26,10 @@ def brief_timing():
     from graphlathe.jobs import job, race
 
     job._SECONDS = race.SECONDS = race._TIE_BREAK_SECONDS = 0.03
+
+
+@pytest.fixture(autouse=True, scope="session")
+def operators_listed_once():
+    from tests.support import list_operators_once
+
+    list_operators_once()

@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,3 +14,11 @@ def require_program(name):
         return found
     strict = os.environ.get("GRAPHLATHE_REQUIRE_PROGRAMS") == "1"
     return (pytest.fail if strict else pytest.skip)(f"{name} is not installed")
+
+
+def list_operators_once():
+    """Torch lists all its operators anew for each decomposition: most of a small one's time."""
+    from torch.export import decomp_utils, exported_program
+
+    for module in (exported_program, decomp_utils):
+        module._collect_all_valid_cia_ops = cache(module._collect_all_valid_cia_ops)

@@ -25,7 +25,8 @@ def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     exec(blocks("docs/library.md", "python")[0], {})
     exec(blocks("README.md", "python")[0], example := {})
-    subprocess.run(["sh", "-e", "-c", blocks("README.md", "sh")[1]], check=True)
+    for line in blocks("README.md", "sh")[1].splitlines():
+        subprocess.run([*line.split(), "--tuning-seconds", "0"], check=True)
     image = torch.randn(1, 3, 224, 224)
     files = [torch.export.load(name).module() for name in ("fast.pt2", "edge.pt2")]
     for result in (run(image) for run in (*files, graphlathe.load("model.fast"))):
@@ -39,7 +40,10 @@ def test_the_recipe_for_phones_runs(tmp_path, monkeypatch):
     export, run = blocks("docs/edge.md", "python")
     exec(export, example := {})
     commands = blocks("docs/edge.md", "sh")[0].splitlines()
-    assert [job.wait() for job in [subprocess.Popen(line.split()) for line in commands]] == [0, 0]
+    assert [
+        job.wait()
+        for job in [subprocess.Popen([*line.split(), "--tuning-seconds", "0"]) for line in commands]
+    ] == [0, 0]
     exec(run, example)
     expected = example["model"](example["image"]).detach()
     for result in (torch.from_numpy(example["from_litert"]), example["from_executorch"]):

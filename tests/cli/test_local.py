@@ -19,7 +19,7 @@ def engine(monkeypatch):
     """Stands in for the engine, to give a known `.report` and record each call's options."""
     state = SimpleNamespace(report=make_report(), calls=[])
 
-    def record(program, output, progress, inputs, custom_ops, **options):
+    def record(program, output, progress, inputs, calibration, custom_ops, **options):
         state.calls.append(options)
         return state
 

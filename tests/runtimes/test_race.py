@@ -88,7 +88,8 @@ def test_a_format_that_cannot_be_built_says_why(monkeypatch):
 
 def test_a_requested_interface_is_delivered_without_source_paths():
     program = export_case("strided_stems_on_indivisible_sizes")
-    result = graphlathe.optimize(program, format="onnx", channels_last=["x"], strip_source=True)
+    options = {"channels_last": ["x"], "strip_source": True, "tuning_seconds": 0}
+    result = graphlathe.optimize(program, format="onnx", **options)
     (x,), _ = program.example_inputs
     outputs = result.module()(interface.apply(result.report.interface[0], x))
     torch.testing.assert_close(outputs, program.module()(x), rtol=1e-4, atol=1e-4)

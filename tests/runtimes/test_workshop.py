@@ -1,9 +1,12 @@
+import os
+
 import pytest
 import torch
 
 from graphlathe.archive.writer import write
 from graphlathe.catalog.runtimes import TORCH
 from graphlathe.jobs import workshop
+from graphlathe.support.warm import warm_server
 
 FAULTY = """
 import os, signal, time, torch
@@ -50,3 +53,17 @@ def test_a_crash_a_hang_or_an_error_costs_one_candidate(faulty, tmp_path, monkey
     assert failed.failure == "ValueError: no such case"
     assert fine.failure is None
     assert 200e6 < fine.peak_memory_bytes < 600e6
+
+
+def test_the_server_is_kept_until_a_setting_that_it_has_read_changes():
+    def serving(**env):
+        with warm_server(workshop.__name__, os.environ | env) as server:
+            return server
+
+    first = serving()
+    assert serving(GRAPHLATHE_CACHE_DIR="elsewhere") is first and first.alive
+    second = serving(CXX="another-compiler")
+    assert second is not first and not first.alive
+    with pytest.raises(KeyboardInterrupt), warm_server(workshop.__name__, os.environ) as third:
+        raise KeyboardInterrupt
+    assert not second.alive and not third.alive

@@ -143,7 +143,7 @@ def test_a_job_cannot_reach_the_service(server):
     targets = [server.data_dir / "graphlathe.db", server.http.base_url.port, server.process.pid]
     job_id = submit(server.http, troubled("probe", ",".join(map(str, targets))))
     found = dict.fromkeys(["read", "connect", "environ"], "refused")
-    found["settings"] = ["GRAPHLATHE_CACHE_DIR"]
+    found["settings"] = ["GRAPHLATHE_CACHE_DIR", "GRAPHLATHE_LITERT_ENV"]
     assert str(found) in finished(server.http, job_id, "failed")["error"]["message"]
 
 

@@ -20,7 +20,9 @@ _PRELOADED = (
 )
 
 
-def _preload() -> None:
+def _preload(task: bytes | None) -> None:
+    if task:
+        return
     # Torch's compiler modules may query a GPU as they load, and that would start CUDA.
     for name in _PRELOADED[:1] if os.environ.get("CUDA_VISIBLE_DEVICES") else _PRELOADED:
         with suppress(ImportError):  # The job then says what is missing.

@@ -7,15 +7,14 @@ It also lets conversions share the cores, and gives each runtime's memory a clea
 import logging
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from graphlathe.archive.custom_ops import import_modules
 from graphlathe.archive.reader import read
@@ -23,6 +22,7 @@ from graphlathe.backends.protocol import backend_of
 from graphlathe.limits import ROOMY
 from graphlathe.support.forks import ForkServer, ServerDied, ending, serve
 from graphlathe.support.hardware import resident_memory, total_memory
+from graphlathe.support.warm import warm_server
 from graphlathe.support.wording import root_cause
 
 log = logging.getLogger("graphlathe")
@@ -59,6 +59,8 @@ class _Step(BaseModel):
     threads: int
     custom_ops: list[str]
     gpu: int | None
+    env: dict[str, str]
+    cwd: Path = Field(default_factory=Path.cwd)
 
     @property
     def path(self) -> Path:
@@ -80,28 +82,21 @@ def fulfil(
     threads = torch.get_num_threads()
     on_gpu = any(run.get("device") == "cuda" for each in conversions for run in each.runs)
     gpu = torch.cuda.current_device() if on_gpu else None
-    steps = [
-        _Step(conversion=c, threads=threads, custom_ops=[*custom_ops], gpu=gpu) for c in conversions
-    ]
-    # CUDA does not survive a fork, and a compiler's modules may start it as they load.
-    command = [
-        __name__,
-        *({conversion.backend for conversion in conversions} if not on_gpu else ()),
-    ]
     env = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
     env |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
-    with tempfile.TemporaryFile() as output:
-        with closing(ForkServer(command, env, stderr=output)) as server, suppress(ServerDied):
-            # Those that time kernels need the machine to themselves.
-            tuning = [step for step in steps if "autotune" in step.conversion.settings]
-            others = [step for step in steps if step not in tuning]
-            _work(server, tuning, 1)
-            _work(server, others, _room_for(conversions, on_gpu))
-        output.seek(max(0, output.tell() - 20_000))
-        log.debug("%s", output.read().decode(errors="replace"))
+    steps = [
+        _Step(conversion=c, threads=threads, custom_ops=[*custom_ops], gpu=gpu, env=env)
+        for c in conversions
+    ]
+    with suppress(ServerDied), warm_server(__name__, env) as server:
+        # Those that time kernels need the machine to themselves.
+        tuning = [step for step in steps if "autotune" in step.conversion.settings]
+        others = [step for step in steps if step not in tuning]
+        _work(server, tuning, 1)
+        _work(server, others, _room_for(conversions, on_gpu))
 
     def total(made: Outcome, ran: Outcome) -> Outcome:
         whole = ran.model_copy(update={"seconds": made.seconds + ran.seconds})
@@ -174,6 +169,9 @@ def _run(step: _Step, details: dict[str, Any]) -> Outcome:
 
 def _take(line: bytes) -> None:
     step = _Step.model_validate_json(line)
+    os.environ.clear()
+    os.environ.update(step.env)
+    os.chdir(step.cwd)
     torch.set_num_threads(step.threads)
     try:
         if step.gpu is not None:
@@ -186,10 +184,11 @@ def _take(line: bytes) -> None:
     step.path.write_text(outcome.model_dump_json())
 
 
-def _preload() -> None:
-    for backend in sys.argv[1:]:
+def _preload(line: bytes | None) -> None:
+    # CUDA does not survive a fork, and a compiler's modules may start it as they load.
+    if line and (step := _Step.model_validate_json(line)).gpu is None:
         with suppress(Exception):  # The conversion meets the same error, and reports it.
-            backend_of(backend).prepare()
+            backend_of(step.conversion.backend).prepare()
 
 
 if __name__ == "__main__":

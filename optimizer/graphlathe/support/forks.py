@@ -65,8 +65,9 @@ class ForkServer:
         self.ended.update(zip([pid], code, strict=False))
         return None if code else pid
 
-    def close(self) -> None:
-        if not self.ready:
+    def close(self, at_once: bool = False) -> None:
+        """`at_once` is for a server without running forks, which it would leave behind."""
+        if at_once or not self.ready:
             self._process.kill()
         self._process.communicate()
 
@@ -84,11 +85,11 @@ def ending(code: int) -> str:
     )
 
 
-def serve(preload: Callable[[], None], run: Callable[[bytes], None]) -> NoReturn:
+def serve(preload: Callable[[bytes | None], None], run: Callable[[bytes], None]) -> NoReturn:
+    """`preload` is called at the start, with `None`, and with each task before its fork."""
     answers, running = os.dup(1), set[int]()
     os.dup2(2, 1)  # What an import prints must not pass for an answer.
-    preload()
-    gc.freeze()  # Collections in a fork would otherwise copy every page.
+    preload(None)
     exits, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -107,7 +108,7 @@ def serve(preload: Callable[[], None], run: Callable[[bytes], None]) -> NoReturn
             elif line.startswith(b"kill"):
                 for pid in running & {int(line.split()[1])}:
                     os.kill(pid, signal.SIGKILL)
-            elif pid := os.fork():
+            elif pid := _fork_after(preload, line):
                 running.add(pid)
                 os.write(answers, b"%d\n" % pid)
             else:
@@ -116,6 +117,12 @@ def serve(preload: Callable[[], None], run: Callable[[bytes], None]) -> NoReturn
         os.kill(pid, signal.SIGKILL)
         _kill_group(pid)
     os._exit(0)  # Unloading torch takes a second and saves nothing.
+
+
+def _fork_after(preload: Callable[[bytes], None], line: bytes) -> int:
+    preload(line)
+    gc.freeze()  # Collections in a fork would otherwise copy every page.
+    return os.fork()
 
 
 def _kill_group(pid: int) -> None:

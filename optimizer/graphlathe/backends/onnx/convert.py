@@ -23,7 +23,12 @@ class OnnxBackend(Backend):
         return Integers(span=1)
 
     def prepare(self) -> None:
-        import onnxscript  # noqa: F401
+        """The exporter translates its library of operators on first use."""
+        import torch._functorch.aot_autograd
+        import torch._functorch.partitioners  # noqa: F401
+        from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+        ONNXRegistry.from_torchlib()
 
     def convert(self, program: ExportedProgram, folder: Path, settings: Details) -> None:
         write_onnx(program, folder)
