@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import graphlathe
 from examples import embeddings, generation, hugging_face
 from graphlathe.archive.samples import load_inputs
 
@@ -20,6 +22,7 @@ SMALL |= {"num_attention_heads": 4, "initializer_range": 0.3}
 def tokenizer(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(graphlathe, "optimize", partial(graphlathe.optimize, tuning_seconds=0))
     words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     made = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?")

@@ -114,6 +114,7 @@ MANY_TOKENS, QUERIES = [(2, 20, 16)], [(2, 2, 16), (2, 20, 16)]
 IMAGE, TOKENS, QKV = [(2, 4, 6, 6)], [(2, 6, 6)], [(2, 2, 5, 5)] * 3
 EXECUTORCH = {"target": "edge", "converter": "executorch"}
 EDGE, DYNAMIC = {"target": "edge"}, {"dynamic": [{0: Dim("batch"), 2: Dim.AUTO}]}
+ACTIVATE_EARLY = {"enable": ["early-activations"]}
 SDPA = "scaled_dot_product_attention"
 linear, norm2d = nn.Linear, nn.BatchNorm2d
 projections = {name: linear(6, 6) for name in "qkv"}
@@ -203,6 +204,11 @@ fires("cheaper-side before_cat", "cat", lambda s, x, y: s.c(torch.cat([upsampled
 ignores("cheaper-side before_resize", "3x3", lambda s, x: s.c(upsampled(x)), IMAGE, {"upsample_bilinear2d": 1}, c=conv(4, 2))
 declines("cheaper-side after_average", "padded pool", lambda s, x: F.avg_pool2d(s.c(x), 3, 2, 1), IMAGE, "bias", c=conv(kernel=1))
 ignores("cheaper-side before_cat", "max pool", lambda s, x: F.max_pool2d(s.c(x), 2), IMAGE, {"max_pool2d": 1}, c=conv(kernel=1))
+fires("early-activations before_parts", "two layers", lambda s, x: F.silu(torch.cat([s.a(x), s.b(x)], 1)), IMAGE, {"silu": 2}, ACTIVATE_EARLY, a=conv(4, 3), b=conv(4, 5))
+declines("early-activations before_parts", "shared", lambda s, x: (y := torch.cat([s.a(x), s.b(x)], 1), y.relu()), IMAGE, "another reader", ACTIVATE_EARLY, a=conv(), b=conv())
+ignores("early-activations before_parts", "an input", lambda s, x: torch.cat([s.a(x), x], 1).relu(), IMAGE, {"relu": 1}, ACTIVATE_EARLY, a=conv())
+fires("batch-norm batch_norm", "joined layers", lambda s, x: s.n(torch.cat([s.a(x), s.b(x)], 1)), IMAGE, {"mul": 0, "add": 0}, a=conv(4, 3), b=conv(4, 5), n=norm2d(8))
+fires("batch-norm batch_norm", "one layer twice", lambda s, x: s.n(torch.cat([s.a(x)] * 2, 1)), IMAGE, {"convolution": 1}, a=conv(), n=norm2d(8))
 fires("early-slices slice_earlier", "one token", first_token, TOKENS, {}, {"dynamic": [{1: Dim.AUTO}]}, **projections, out=linear(6, 6), norm=nn.LayerNorm(6))
 fires("early-slices slice_earlier", "features", lambda s, x: s.c(x).relu()[..., 1:3].sin(), TOKENS, {"slice": 0}, c=linear(6, 6))
 ignores("early-slices slice_earlier", "normalized axis", lambda s, x: x.softmax(1)[:, 0].sin(), TOKENS, {"softmax": 1})

@@ -36,6 +36,23 @@ def filtering(draw):
     return nn.Sequential(layer, draw.choice(ENDINGS)()), [x]
 
 
+def grouped(draw):
+    groups, members, taps = draw.choice([3, 5, 8]), draw.choice([2, 4, 8, 16]), draw.choice([3, 5])
+    layer = nn.Conv2d(*[groups * members] * 2, taps, draw.choice([1, 2]), taps // 2, groups=groups)
+    x = _image(draw, groups * members, [draw.randint(1, 9), draw.randint(1, 33)])
+    return nn.Sequential(layer, draw.choice(ENDINGS)()), [x]
+
+
+def strided(draw):
+    rank, inputs, taps = draw.choice([1, 2]), draw.choice(WIDTHS[4:8]), draw.choice([3, 4, 7])
+    kind, stride = (
+        getattr(nn, f"Conv{rank}d"),
+        draw.sample([draw.choice([2, 2, 3, 5]), 1][:rank], rank),
+    )
+    layer = kind(inputs, draw.choice(WIDTHS), taps, stride, draw.randint(0, 2))
+    return layer, [_image(draw, inputs, [draw.randint(7, 40 // rank) for _ in range(rank)])]
+
+
 def depthwise(draw):
     channels, taps = draw.choice(WIDTHS[1:]), draw.choice([3, 5, 7])
     stride, copies = draw.choice([1, 2]), draw.choice([1, 1, 2])

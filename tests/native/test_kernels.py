@@ -11,7 +11,7 @@ from torch import nn
 
 from graphlathe.backends.native.code.targets import SETS, of_this_cpu
 from tests.engine.harness import Net
-from tests.native.layers import SideBySide
+from tests.native.layers import SideBySide, grouped, strided
 from tests.native.support import Built, assert_as_exact_as_eager
 
 FIRST, LAST = map(int, os.environ.get("GRAPHLATHE_TEST_SEEDS", "0:12").split(":"))
@@ -64,7 +64,7 @@ def test_dynamic_sizes_compile_once(tmp_path):
     def block(s, x, image):
         q, k, v = s.qkv(s.norm(x)).unflatten(2, (3, 2, 24)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        return F.gelu(s.out(mixed) + x).mean(1), F.max_pool2d(s.convs(image), 2)
+        return F.gelu(s.out(mixed) + x).mean(1), F.avg_pool2d(s.convs(image), 2)
 
     convs = nn.Sequential(
         nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32)
@@ -88,3 +88,31 @@ def test_a_deep_convolution_is_summed_in_parts(method, tmp_path, any_option):
     x = torch.randn(1, 416, 9, 9).contiguous(memory_format=torch.channels_last)
     built = Built(torch.export.export(layer, (x,)), tmp_path)
     assert_as_exact_as_eager(built.from_c(x)[0], layer, [x])
+
+
+@pytest.mark.parametrize(("make", "method"), [(grouped, "window"), (strided, "F(")])
+@pytest.mark.parametrize("isa", list(SETS)[:3])
+def test_narrow_groups_slide_and_strides_are_filtered(make, method, isa, tmp_path, any_option):
+    any_option(0, method)
+    draw = random.Random(isa)
+    layers, inputs = zip(
+        *((layer, x) for layer, (x,) in (make(draw) for _ in range(4))), strict=True
+    )
+    module = Net(
+        lambda s, *xs: [f(x) for f, x in zip(s.fs, xs, strict=True)], fs=nn.ModuleList(layers)
+    )
+    built = Built(torch.export.export(module, inputs), tmp_path, isa)
+    assert any(method in name for name in built.kernels)
+    assert_as_exact_as_eager(built.from_c(*inputs), module, inputs, layers)
+
+
+def test_an_odd_number_of_heads_with_a_constant_bias(tmp_path):
+    module = Net(lambda s, *qkv: F.scaled_dot_product_attention(*qkv, s.bias))
+    module.bias, inputs = (
+        nn.Parameter(torch.randn(5, 49, 49)),
+        [*torch.randn(3, 1, 5, 49, 32).clone()],
+    )
+    built = Built(torch.export.export(module, (*(x.clone() for x in inputs),)), tmp_path)
+    for threads in (1, 2, 7):
+        assert_as_exact_as_eager(built.load(threads=threads)(*inputs), module, inputs)
+    assert_as_exact_as_eager(built.from_c(*inputs)[0], module, inputs)

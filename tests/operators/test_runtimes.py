@@ -55,7 +55,7 @@ def test_the_table_holds_on_a_seeded_sample(name, drawn):
     if RUNTIMES[name].format in ("tflite", "pte"):
         # A converter refuses many forms of the other operators, and with them the whole sample.
         trials = [trial for trial in trials if is_pointwise(trial.node)]
-        trials = [trial for trial in trials if trial.dtype.is_floating_point]
+        trials = [trial for trial in trials if "div" not in trial.entries[0][0]]
     for trial in trials:
         trial.bits = table.integer_bits
     flat = program_of(trials)
@@ -73,7 +73,7 @@ def test_the_table_holds_on_a_seeded_sample(name, drawn):
         for trial, (level, why), least in zip(trials, found, promised, strict=True)
         if RANK(level) > RANK(least)
     ]
-    assert len(trials) > 10 and not broken
+    assert len(trials) > 15 and not broken
 
 
 def on(runtime, function, *inputs, **parts):
@@ -90,7 +90,7 @@ def guards(s, x, y, z, w, far):
 
 def lookups(s, ids, at, divisor):
     torch._assert_async((divisor > -1).all(), "the divisor is negative")
-    return s.table(ids[1:]), s.table.weight[at + 1], s.table.weight[0, 0].long() // divisor
+    return s.table(ids[1:]), s.table.weight[at + 1], s.table.weight[0, 0].abs().long() // divisor
 
 
 def divisions(s, n, m, x):

@@ -45,6 +45,7 @@ class Algebra(RuleName):
     MERGE_LINEAR = "Merge consecutive linear maps where that is cheaper."
     CHEAPER_SIDE = "Move a 1x1 convolution or linear across resizing, pooling or a cat."
     EARLY_SLICES = "Slice before computing, so nothing is computed only to be dropped."
+    EARLY_ACTIVATIONS = "Activate the layers before a cat, instead of its result."
     FEW_QUERIES = "Apply attention's key and value layers to the few queries instead."
     PERMUTE_WEIGHTS = "Absorb a reordering of features into the weights that read them."
 

@@ -17,6 +17,7 @@ from graphlathe.ir.nodes import (
     is_elementwise,
     is_spatial,
     op,
+    operand,
     rank,
     sole_reader,
 )
@@ -212,3 +213,16 @@ def is_image(x: Node) -> bool:
             break
         x = x.all_input_nodes[0]
     return is_spatial(x) and rank(x) > 2
+
+
+def joined_layers(cat: Node) -> list[Layer]:
+    """If a concatenation joins nothing but the channels of layers that it alone reads, those."""
+    parts = operand(cat)
+    layers = [
+        layer
+        for x in set(parts)
+        if sole_reader(x) and dtype(x) == dtype(cat) and (layer := layer_of(x))
+    ]
+    whole = len(layers) == len(parts) and all(rank(x) == rank(cat) for x in parts)
+    axis = arguments(cat)["dim"] % rank(cat)
+    return layers if whole and all(layer.axis == axis for layer in layers) else []

@@ -5,6 +5,7 @@ from graphlathe.passes.algebra import (
     cheaper_side,
     features,
     pads,
+    parts,
     queries,
     scales,
     slices,
@@ -17,6 +18,7 @@ algebra = applying(
     branches.RULES,
     cheaper_side.RULES,
     slices.RULES,
+    parts.RULES,
     features.RULES,
     queries.RULES,
 )

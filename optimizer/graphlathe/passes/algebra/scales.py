@@ -25,7 +25,7 @@ from graphlathe.passes.algebra.affine import AFFINE, Affine, Factor, affine_of, 
 from graphlathe.rewriting.chains import LONGEST_CHAIN, VIEWS, Upstream, axis_across, resized
 from graphlathe.rewriting.context import Context
 from graphlathe.rewriting.driver import Replacement, Rules
-from graphlathe.rewriting.layers import cancels, layer_of, stored
+from graphlathe.rewriting.layers import cancels, joined_layers, layer_of, stored
 
 RULES = Rules()
 _BATCH_NORMS = (
@@ -161,6 +161,8 @@ def _into(graph: Graph, source: Node, axis: int, scale: Factor, shift: Factor) -
     if (layer := layer_of(source)) and layer.axis == axis:
         with graph.owned_by(source):
             return layer.then(scale, shift).emit(graph)
+    if op(source) is aten.cat.default:
+        return _into_parts(graph, source, axis, scale, shift)
     found = _norm_factors(source)
     if found is None or found[0] != axis or (shift is not None and "bias" not in arguments(source)):
         return None
@@ -169,6 +171,18 @@ def _into(graph: Graph, source: Node, axis: int, scale: Factor, shift: Factor) -
     changes = {name: stored(graph, f, source, name) for name, f in factors.items() if f is not None}
     with graph.owned_by(source):
         return graph.again(source, **changes)
+
+
+def _into_parts(graph: Graph, cat: Node, axis: int, scale: Factor, shift: Factor) -> Node | None:
+    layers = joined_layers(cat)
+    if not layers or any(layer.axis != axis for layer in layers):
+        return None
+    sizes = [shape(part)[axis] for part in operand(cat)]
+    pieces = ([None] * len(sizes) if f is None else f.split(sizes) for f in (scale, shift))
+    parts = [
+        _into(graph, part, axis, *own) for part, *own in zip(operand(cat), *pieces, strict=True)
+    ]
+    return graph.again(cat, tensors=parts)
 
 
 def _norm_factors(node: Node) -> tuple[int, Factor, Factor] | None:

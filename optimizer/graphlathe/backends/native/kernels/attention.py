@@ -53,8 +53,13 @@ def attention(spec: Attention, isa: InstructionSet, sink: Sink) -> Step:
     one_by_one = spec.keys.runs_along(-1) and spec.values.runs_along(-1)
     one_by_one &= not isinstance(count, int) or count < isa.lanes // 2
 
+    # Threads share the blocks of all heads, since the heads alone may not divide evenly.
+    blocks = rounded_up(count, tile.width)
+
     def write(code: Writer, part: Part) -> None:
-        with code.each(part.first_row, part.end_row, heads) as head:
+        ends = part.first_column, part.end_column
+        with code.each(ends[0] // blocks, rounded_up(ends[1], blocks), heads) as head:
+            own = larger(ends[0] - head * blocks, 0), smaller(ends[1] - head * blocks, blocks)
             few = one_by_one and code.holds(count, isa.lanes // 2)
             if few is not False:
                 with code.when(few), code.each(0, count) as query:
@@ -62,12 +67,12 @@ def attention(spec: Attention, isa: InstructionSet, sink: Sink) -> Step:
             if few is not True:
                 with code.when(few is False or ~few):
                     body = partial(_block, code, spec, tile, sink, part.scratch, head)
-                    tiles.each_panel(code, tile, count, part.first_column, part.end_column, body)
+                    tiles.each_panel(code, tile, count, *own, body)
 
     return Step(
         "attention",
-        heads,
-        rounded_up(count, tile.width),
+        1,
+        heads * blocks,
         write,
         products=heads * count * length * (depth + features),
         work=heads * rounded_up(count, isa.lanes) * (length + 8) * (depth + features + 16),

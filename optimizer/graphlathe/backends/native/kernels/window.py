@@ -1,11 +1,16 @@
-"""Depthwise convolutions and pooling: a window slides over each channel alone."""
+"""A window slides along a row of pixels, and each pixel that it loads serves several results.
+
+That suits pooling, and convolutions that read few channels for each result: depthwise ones, those
+with narrow groups, and a network's first.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -16,6 +21,7 @@ from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.tensors.expressions import SUM, Buffer, Fold
 from graphlathe.backends.native.tensors.indices import (
     Index,
+    flattened,
     larger,
     rounded_up,
     smaller,
@@ -35,29 +41,59 @@ class Window:
     padding: Sequence[int]
     dilation: Sequence[int]
     results: Sequence[Index]
-    # Gives [taps down, taps across, channels]. Without weights, the pixels are folded as they are.
-    weights: Callable[[], torch.Tensor] | None = None
+    # As [inputs of a group, taps down, taps across, outputs]. Without them, pixels are only folded.
+    weights: torch.Tensor | None = None
+    # Unless each channel is one.
+    groups: int | None = None
     fold: Fold = SUM
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """The choice of this kernel for a convolution."""
+
+    def __str__(self) -> str:
+        return "window"
+
+
+def can_slide(groups: int, inputs: int, outputs: int, lanes: int) -> bool:
+    """A vector of results must lie within one group, or be whole groups that read its own lanes."""
+    return groups == 1 or outputs % lanes == 0 or (inputs == outputs and lanes % outputs == 0)
+
+
+def tile_width(results: int, taps: int, registers: int) -> int:
+    most = max(2, min(14, registers - taps - 3))
+    return -(-results // -(-results // most))
 
 
 def window(spec: Window, lanes: int, registers: int, sink: Sink) -> Step:
     """`sink` gets the batch, row, column and channel. The width must be static."""
     batch, height, _, channels = spec.image.shape
-    width, results, blocks = (
-        tuned(spec.image.shape[2]),
-        tuned(spec.results[1]),
-        rounded_up(channels, lanes),
-    )
-    taps = spec.taps[0] * spec.taps[1]
-    most = max(2, min(14, registers - spec.taps[1] - 3))
-    wide = -(-results // -(-results // most))
+    weighs, inputs = spec.weights is not None, 1
+    if spec.weights is not None:
+        inputs, *_, channels = spec.weights.shape
+    members = tuned(channels) // spec.groups if spec.groups else 1
+    shuffles = spec.groups != 1 and members < lanes
+    width, results = tuned(spec.image.shape[2]), tuned(spec.results[1])
+    blocks, taps = rounded_up(channels, lanes), inputs * spec.taps[0] * spec.taps[1]
+    wide = tile_width(results, spec.taps[1], registers)
 
     def packed() -> torch.Tensor:
         assert spec.weights is not None
-        padded = torch.nn.functional.pad(spec.weights(), (0, -tuned(channels) % lanes))
-        return padded.unflatten(2, (-1, lanes)).movedim(2, 0)
+        padded = torch.nn.functional.pad(spec.weights, (0, -tuned(channels) % lanes))
+        return padded.unflatten(3, (-1, lanes)).movedim(3, 0)
 
     weights = Buffer("weights", F32, blocks * taps * lanes, "weight", data=packed)
+
+    def read(code: Writer, at: Sequence[Index], block: Index, run: Index, member: Any) -> Value:
+        """For each lane, that member of its group."""
+        if not shuffles:
+            group = 0 if spec.groups == 1 else block // (members // lanes)
+            return code.value(
+                code.evaluate(spec.image[[*at, group * inputs + member]]), code.vector
+            )
+        own = code.value(code.evaluate(spec.image[[*at, run]]), code.vector)
+        return own.shuffled([n - n % members + member for n in range(lanes)]) if inputs > 1 else own
 
     def reached(start: int) -> tuple[tuple[int, int, int], ...]:
         """For a tile of results, each pixel in the image with the result and tap that use it."""
@@ -85,24 +121,32 @@ def window(spec: Window, lanes: int, registers: int, sink: Sink) -> Step:
             larger(rounded_up(-top, step), 0),
             smaller(rounded_up(height - top, step), spec.taps[0]),
         )
-        with code.each(*inside, spec.taps[0]) as down:
+        left = start * spec.stride[1] - spec.padding[1]
+
+        def add_line(member: Index, down: Index) -> None:
             factors: dict[int, Value] = {}
+            line_at = flattened([block, member, down], [blocks, inputs, spec.taps[0]])
             for across, result, tap in uses:
-                x = start * spec.stride[1] - spec.padding[1] + across
-                pixel = code.value(
-                    code.evaluate(spec.image[line[0], top + down * step, x, run]), code.vector
-                )
-                if spec.weights and tap not in factors:
-                    offset = ((block * spec.taps[0] + down) * spec.taps[1] + tap) * lanes
-                    factors[tap] = code.load(
-                        code.address(code.pointer(weights), offset), code.vector
+                pixel = read(code, [line[0], top + down * step, left + across], block, run, member)
+                if weighs and tap not in factors:
+                    place = code.address(
+                        code.pointer(weights), (line_at * spec.taps[1] + tap) * lanes
                     )
+                    factors[tap] = code.load(place, code.vector)
                 total = totals[result]
                 total.value = (
                     pixel.times_plus(factors[tap], total.value)
-                    if spec.weights
+                    if weighs
                     else spec.fold.combine(total.value, pixel)
                 )
+
+        # A shuffle needs its member as a constant.
+        for known in range(inputs if shuffles else 1):
+            with (
+                code.each(*inside, spec.taps[0]) as down,
+                nullcontext(known) if shuffles else code.each(0, inputs) as member,
+            ):
+                add_line(member, down)
         sums = [total.value for total in totals]
         together = -(-count // -(-count // CHAINS))
         for first in range(0, count, together):
@@ -126,11 +170,11 @@ def window(spec: Window, lanes: int, registers: int, sink: Sink) -> Step:
 
     rows = batch * spec.results[0]
     return Step(
-        "depthwise" if spec.weights else "pool",
+        "window" if spec.groups else "depthwise" if weighs else "pool",
         rows,
         blocks,
         write,
-        products=rows * results * channels * taps * bool(spec.weights),
+        products=rows * results * channels * taps * weighs,
         work=rows * results * blocks * (taps + 8),
         pitch=results * tuned(channels),
         reads=_lines_read(spec),

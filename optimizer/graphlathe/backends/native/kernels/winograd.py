@@ -1,10 +1,12 @@
-"""Stride-1 convolutions by Winograd's minimal filtering, with both transforms in the kernel.
+"""Convolutions by Winograd's minimal filtering, with both transforms in the kernel.
 
 A block of tiles is transformed into memory that stays in the cache, multiplied point by point for
-one panel of output channels, and transformed back.
+one panel of output channels, and transformed back. A strided convolution is taken as a stride-1 one
+with fewer taps, whose channels are those of all the pixels in a stride: its phases.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -48,13 +50,23 @@ class Convolution:
     """`image` is [batch, height, width, groups, channels], and each pair is height, then width."""
 
     image: Tensor
-    # Gives [groups, taps down, taps across, channels, outputs].
-    weights: Callable[[], torch.Tensor]
-    outputs: int
-    taps: tuple[int, ...]
+    # As [groups, taps down, taps across, channels, outputs].
+    weights: torch.Tensor
+    stride: tuple[int, ...]
     padding: tuple[int, ...]
+    # It must be 1 along an axis with a stride.
     dilation: tuple[int, ...]
     results: tuple[Index, ...]
+
+    @property
+    def outputs(self) -> int:
+        return self.weights.shape[-1]
+
+
+def in_phases(taps: Sequence[int], stride: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The taps that are left, and the phases."""
+    pairs = list(zip(taps, stride, strict=True))
+    return [-(-k // step) for k, step in pairs], [min(pair) for pair in pairs]
 
 
 @dataclass(frozen=True)
@@ -124,15 +136,15 @@ def _from_points(matrix: np.ndarray, values: Sequence[Value]) -> list[Value]:
 def winograd(spec: Convolution, plan: Filtering, sink: Sink) -> Step:
     """`sink` gets the batch, row, column, group and channel."""
     kernel = _Kernel(spec, plan, sink)
-    batch, _, _, groups, channels = spec.image.shape
-    per_result = groups * channels * spec.outputs * spec.taps[0] * spec.taps[1]
+    batch, groups, per_result = spec.image.shape[0], kernel.groups, spec.weights.numel()
+    vectors = -(-spec.outputs // plan.tile.lanes)
     return Step(
         f"winograd {plan}",
         kernel.count,
         groups * kernel.panels,
         kernel.write,
         products=batch * spec.results[0] * spec.results[1] * per_result,
-        work=kernel.count * groups * kernel.points * channels * -(-spec.outputs // plan.tile.lanes),
+        work=kernel.count * groups * kernel.points * kernel.depth * vectors,
         scratch=kernel.points * (kernel.into_pitch + kernel.back_pitch),
         by_columns=plan.by_columns,
     )
@@ -141,11 +153,13 @@ def winograd(spec: Convolution, plan: Filtering, sink: Sink) -> Step:
 class _Kernel:
     def __init__(self, spec: Convolution, plan: Filtering, sink: Sink) -> None:
         self.spec, self.plan, self.sink, self.tile = spec, plan, sink, plan.tile
-        self.matrices = [_matrices(*pair) for pair in zip(plan.sides, spec.taps, strict=True)]
+        self.taps, self.phases = in_phases(spec.weights.shape[1:3], spec.stride)
+        self.matrices = [_matrices(*pair) for pair in zip(plan.sides, self.taps, strict=True)]
         self.spans = [len(into) for into, _, _ in self.matrices]
         self.points = self.spans[0] * self.spans[1]
         batch, _, _, self.groups, channels = spec.image.shape
-        self.depth, self.panels = tuned(channels), -(-spec.outputs // self.tile.width)
+        self.channels, self.panels = tuned(channels), -(-spec.outputs // self.tile.width)
+        self.depth = self.channels * math.prod(self.phases)
         # A dilated convolution is a plain one on each of its interleaved images.
         self.grid = [batch]
         for results, side, step in zip(spec.results, plan.sides, spec.dilation, strict=True):
@@ -164,7 +178,11 @@ class _Kernel:
 
     def _packed(self) -> torch.Tensor:
         down, across = (torch.from_numpy(kernel) for _, kernel, _ in self.matrices)
-        weights = self.spec.weights()
+        weights = self.spec.weights
+        for axis, taps, phases in zip((2, 1), self.taps[::-1], self.phases[::-1], strict=True):
+            lacking = [0, 0] * (4 - axis) + [0, taps * phases - weights.shape[axis]]
+            weights = torch.nn.functional.pad(weights, lacking).unflatten(axis, (taps, phases))
+            weights = weights.movedim(axis + 1, 3).flatten(3, 4)
         at_points = torch.kron(down, across) @ weights.double().flatten(1, 2).flatten(2)
         return self.tile.packed(at_points.float().unflatten(2, weights.shape[3:])).transpose(1, 2)
 
@@ -190,10 +208,10 @@ class _Kernel:
             )
             with code.each(0, count) as row:
                 place = code.address(part.scratch, row * self.pitch)
-                code.vectors(
-                    self.depth,
-                    partial(self._transform, code, place, self._corner(first + row), group),
-                )
+                corner = self._corner(first + row)
+                with code.each(0, math.prod(self.phases)) as phase:
+                    given = code.address(place, phase * self.channels), corner, group, phase
+                    code.vectors(self.channels, partial(self._transform, code, *given))
                 if self.tile.paired:
                     with code.each(0, self.points) as point:
                         self.tile.prepare(
@@ -205,15 +223,20 @@ class _Kernel:
             tiles.each_panel(code, self.tile, self.spec.outputs, start, end, body)
 
     def _transform(
-        self, code: Writer, place: Value, corner: Indices, group: Index, run: Index
+        self, code: Writer, place: Value, corner: Indices, group: Index, phase: Index, run: Index
     ) -> None:
         spec, (batch, top, left) = self.spec, corner
         (tall, wide), lanes = self.spans, code.lanes
         halfway = code.on_stack(code.vector, self.points)
+        row, column_at = unflattened(phase, self.phases)
         with code.each(0, tall) as down:
-            y, pixels = top + down * spec.dilation[0] - spec.padding[0], []
+            y, pixels = (top + down * spec.dilation[0]) * spec.stride[0] + row - spec.padding[0], []
             for across in range(wide):
-                x = left + across * spec.dilation[1] - spec.padding[1]
+                x = (
+                    (left + across * spec.dilation[1]) * spec.stride[1]
+                    + column_at
+                    - spec.padding[1]
+                )
                 pixel = within(
                     x, spec.image.shape[2], spec.image[batch, y, x, group, run], number(0)
                 )

@@ -1,14 +1,16 @@
 """The ways to compute a layer, in the order of a cost model. Timing tries the first few."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from graphlathe.backends.native.code.targets import InstructionSet, has_spare_adders
 from graphlathe.backends.native.kernels.product import Tiling
 from graphlathe.backends.native.kernels.tile import Tile
-from graphlathe.backends.native.kernels.winograd import Filtering
+from graphlathe.backends.native.kernels.window import Sliding, tile_width
+from graphlathe.backends.native.kernels.winograd import Filtering, in_phases
 
 _MOST_OPTIONS = 6
 # What is expected to take this much longer than the best is not worth timing.
@@ -19,6 +21,24 @@ _MOST_POINTS = 7
 _WEIGHT, _COPY, _PREPARE, _ROW = 5.0, 1.2, 2.0, 25
 # A piece of a row that does not fill its last vector.
 _RUN = 6
+# A line of the cache that no prefetcher expects.
+_SCATTERED = 20
+# In floats. The window kernel reads all of its weights for each few pixels.
+_MOST_SLID = 2**17
+Option = Tiling | Filtering | Sliding
+
+
+class Plane(NamedTuple):
+    """A convolution in one or two axes. Each pair is height, then width."""
+
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    results: tuple[int, ...]
+    # Whether Winograd's kernel can read its image.
+    filters: bool
+    # If the window kernel can take it, the inputs and outputs of a group, as the model has them.
+    slides: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
@@ -36,12 +56,11 @@ class Shape:
     regroups: bool = True
     # How many elements of a row lie side by side, if not all.
     run: int | None = None
-    # For a stride-1 convolution, the taps and the results down and across, and the dilation.
-    plane: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None = None
+    plane: Plane | None = None
 
 
 @cache
-def options(shape: Shape, isa: InstructionSet, threads: int) -> list[Tiling | Filtering]:
+def options(shape: Shape, isa: InstructionSet, threads: int) -> list[Option]:
     priced = sorted(costed(shape, isa, threads), key=lambda pair: pair[0])
     # The best of each method first, since the model is surer within one than between them.
     firsts = {_method(option): (cost, option) for cost, option in reversed(priced)}
@@ -50,7 +69,9 @@ def options(shape: Shape, isa: InstructionSet, threads: int) -> list[Tiling | Fi
     return list(dict.fromkeys(hopeful))[:_MOST_OPTIONS]
 
 
-def _method(option: Tiling | Filtering) -> tuple[object, ...]:
+def _method(option: Option) -> tuple[object, ...]:
+    if isinstance(option, Sliding):
+        return ()
     if isinstance(option, Filtering):
         return option.sides, option.tile.paired
     return option.packs, option.tile.paired, option.by_columns
@@ -108,9 +129,7 @@ def _shares(rows: int, unit: int, panels: int, threads: int, by_columns: bool) -
     return min(rows, -(-units // down) * unit), -(-panels // across) / panels
 
 
-def costed(
-    shape: Shape, isa: InstructionSet, threads: int
-) -> Iterator[tuple[float, Tiling | Filtering]]:
+def costed(shape: Shape, isa: InstructionSet, threads: int) -> Iterator[tuple[float, Option]]:
     along, across = -(-shape.depth // isa.lanes), -(-shape.columns // isa.lanes)
     for by_columns in (False, True)[: 1 + (threads > 1)]:
         for tile in _tiles(
@@ -127,23 +146,49 @@ def costed(
                 )
                 if packs and shape.run and shape.run % isa.lanes:
                     reading += rows * shape.depth // shape.run * _RUN
+                if shape.batches > 1 and shape.plane and shape.run and shape.run < 32:
+                    # Each group goes over the whole image for a small part of every pixel.
+                    reading += rows * math.prod(shape.plane.stride) * _SCATTERED
                 reading *= max(share, 1 / shape.batches)
                 cost = max(products, weights) + 0.2 * min(products, weights) + reading
                 yield shape.batches * cost, Tiling(tile, packs, by_columns)
-        if shape.plane and shape.regroups:
-            yield from _filterings(shape, *shape.plane, isa, threads, by_columns)
+        if shape.plane and shape.plane.filters and shape.regroups:
+            yield from _filterings(shape, shape.plane, isa, threads, by_columns)
+    if shape.plane and shape.plane.slides:
+        yield from _slidings(shape, shape.plane, *shape.plane.slides, isa, threads)
+
+
+def _slidings(
+    shape: Shape, plane: Plane, inputs: int, outputs: int, isa: InstructionSet, threads: int
+) -> Iterator[tuple[float, Sliding]]:
+    (down, across), width = plane.taps, plane.results[1]
+    blocks = -(-shape.batches * shape.columns // isa.lanes)
+    wide = tile_width(width, across, isa.registers)
+    if blocks * isa.lanes * inputs * down * across > _MOST_SLID or across + wide >= isa.registers:
+        return
+    pixels = len(
+        {
+            n * plane.stride[1] + tap * plane.dilation[1]
+            for n in range(wide)
+            for tap in range(across)
+        }
+    )
+    shuffles = pixels / 4 * (outputs < isa.lanes < shape.batches * shape.columns)
+    line = max(wide * across / 2 + shuffles, (pixels + across) / 2, 4 * across) + 1
+    tiles = shape.rows / width * -(-width // wide) * blocks
+    yield tiles * (inputs * down * line + 2 * wide + 20) / threads, Sliding()
 
 
 def _filterings(
-    shape: Shape,
-    taps: Sequence[int],
-    results: Sequence[int],
-    dilation: Sequence[int],
-    isa: InstructionSet,
-    threads: int,
-    by_columns: bool,
+    shape: Shape, plane: Plane, isa: InstructionSet, threads: int, by_columns: bool
 ) -> Iterator[tuple[float, Filtering]]:
-    depth, images = shape.depth // math.prod(taps), shape.rows // max(math.prod(results), 1)
+    results, dilation = plane.results, plane.dilation
+    # With a stride along both axes, the weights grow over tenfold and cost more than is saved.
+    if any(min(pair) > 1 for pair in (plane.stride, *zip(plane.stride, dilation, strict=True))):
+        return
+    taps, phases = in_phases(plane.taps, plane.stride)
+    depth = shape.depth // math.prod(plane.taps) * math.prod(phases)
+    images = shape.rows // max(math.prod(results), 1)
     along, across = -(-depth // isa.lanes), -(-shape.columns // isa.lanes)
     for side in range(2, _MOST_POINTS + 1):
         sides = tuple(

@@ -4,6 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,16 +57,22 @@ def slides(state: State, x: Tensor) -> bool:
 
 
 def sliding(
-    state: State, x: Tensor, shape: Indices, geometry: Sequence[Sequence[int]], **more: Any
+    state: State,
+    x: Tensor,
+    shape: Indices,
+    geometry: Sequence[Sequence[int]],
+    site: str | None = None,
+    **more: Any,
 ) -> Pending:
     """`geometry` is the taps, the stride, the padding and the dilation."""
     taps, stride, padding, dilation = map(in_plane, geometry, (1, 1, 0, 1))
-    image = as_plane(state.stored(x, 1))
+    # Without groups, each element is read alone.
+    image = as_plane(state.stored(x, None if more.get("groups") == 1 else 1))
     spec = Window(image, taps, stride, padding, dilation, in_plane(shape[2:], 1), **more)
 
     def build(sink: Sink) -> Any:
         by_channel = sink.at(lambda *at: [at[0], at[3], *at[5 - len(shape) : 3]])
-        return window(spec, state.isa.lanes, state.isa.registers, by_channel)
+        return replace(window(spec, state.isa.lanes, state.isa.registers, by_channel), site=site)
 
     return Pending(shape, channels_last(len(shape)), build)
 

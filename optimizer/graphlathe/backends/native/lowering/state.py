@@ -176,23 +176,26 @@ class State:
             return None
         readers = {short_name(reader) for reader in node.users}
         tied = readers == {"embedding", "linear"} and held.numel() > _LARGE_TABLE
-        return self._tied(held) if tied and held.dtype == torch.float32 else self.constant(held)
+        # A table that a linear layer reads too is stored once.
+        return self.in_blocks(held) if tied and held.dtype == torch.float32 else self.constant(held)
 
-    def _tied(self, table: torch.Tensor) -> Tensor:
-        """Stored once, with a vector of its rows side by side, as a product reads them."""
-        (rows, depth), lanes = table.shape, self.isa.lanes
+    def in_blocks(self, table: torch.Tensor) -> Tensor:
+        """A constant with a vector of its rows side by side, as a kernel reads them."""
+        (*outer, rows, depth), lanes = table.shape, self.isa.lanes
+        if (key := (table.data_ptr(), table.shape, table.stride())) in self._weights:
+            return self._weights[key]
 
         def blocks() -> torch.Tensor:
-            return (
-                torch.nn.functional.pad(table, (0, 0, 0, -rows % lanes))
-                .reshape(-1, lanes, depth)
-                .mT
-            )
+            whole = torch.nn.functional.pad(table, (0, 0, 0, -rows % lanes))
+            return whole.unflatten(-2, (-1, lanes)).mT
 
-        shape = -(-rows // lanes), depth, lanes
+        shape = *outer, -(-rows // lanes), depth, lanes
         buffer = Buffer("table", F32, math.prod(shape), "weight", data=blocks)
-        stored = Place.dense(buffer, shape, range(3)).tensor
-        return stored.view(table.shape, lambda at: [at[0] // lanes, at[1], at[0] % lanes])
+        stored = Place.dense(buffer, shape, range(len(shape))).tensor
+        self._weights[key] = stored.view(
+            table.shape, lambda at: [*at[:-2], at[-2] // lanes, at[-1], at[-2] % lanes]
+        )
+        return self._weights[key]
 
     def allocate(self, shape: Indices, kind: Type, order: Sequence[int]) -> Place:
         name = self.node.name if self.node else "copy"

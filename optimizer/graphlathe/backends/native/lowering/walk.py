@@ -17,6 +17,7 @@ from graphlathe.backends.native.kernels.general import is_slow
 from graphlathe.backends.native.kernels.step import Sink, Step
 from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.lowering import (
+    convolutions,
     images,
     layers,
     lookups,
@@ -50,7 +51,7 @@ from graphlathe.ir.nodes import (
 from graphlathe.support.strides import axis_order, is_dense
 
 # They register their lowerings.
-__all__ = ["images", "layers", "lookups", "pointwise", "reductions"]
+__all__ = ["convolutions", "images", "layers", "lookups", "pointwise", "reductions"]
 _DEEPEST = 24
 # A concatenation of more parts is always stored.
 _MOST_CHOSEN_PARTS = 3
