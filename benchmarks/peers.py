@@ -2,8 +2,9 @@
 
     python -m benchmarks.peers [--format NAME] [--batch N] [--precision bf16] [MODEL ...]
 
-A model may also be `unseen`, or one of `benchmarks.sweep` at its own batch size. The peers get the
-uploaded program, and are called bare: without the input checks that our result pays for.
+A model may also be a set of ten, `unseen` or `second`, or one of `benchmarks.sweep` at its own
+batch size. The peers get the uploaded program, and are called bare: without the input checks that
+our result pays for.
 """
 
 import argparse

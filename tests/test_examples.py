@@ -55,6 +55,7 @@ def test_generation(tokenizer, llama, capsys):
     assert capsys.readouterr().out.strip() == tokenizer.decode(tokens)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch cannot trace that file again")
 def test_a_hugging_face_export(llama, capsys):
     hugging_face.main("tiny")
     expected = llama(torch.tensor([[1, 2, 3]])).logits[0, -1].argmax()

@@ -15,8 +15,8 @@ from graphlathe.backends.native.kernels.winograd import Filtering, in_phases
 _MOST_OPTIONS = 6
 # What is expected to take this much longer than the best is not worth timing.
 _HOPELESS = 1.5
-# Past this many points along an axis, the rounding error is no longer of the order of eager's.
-_MOST_POINTS = 7
+# Past this many along an axis, the rounding error is no longer of the order of eager's.
+_MOST_POINTS, _MOST_RESULTS = 7, 5
 # In cycles: a vector of weights from the shared cache or from memory, and a vector of activations.
 _WEIGHT, _COPY, _PREPARE, _ROW = 5.0, 1.2, 2.0, 25
 # A piece of a row that does not fill its last vector.
@@ -190,7 +190,7 @@ def _filterings(
     depth = shape.depth // math.prod(plane.taps) * math.prod(phases)
     images = shape.rows // max(math.prod(results), 1)
     along, across = -(-depth // isa.lanes), -(-shape.columns // isa.lanes)
-    for side in range(2, _MOST_POINTS + 1):
+    for side in range(2, _MOST_RESULTS + 1):
         sides = tuple(
             max(1, min(side, _MOST_POINTS + 1 - k, n)) if k > 1 else 1
             for k, n in zip(taps, results, strict=True)
