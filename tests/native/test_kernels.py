@@ -60,11 +60,12 @@ def test_a_wide_tensor_between_neighbours_is_never_whole(batch, tmp_path):
     assert_as_exact_as_eager(built.from_c(x)[0], block, [x])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its export takes only even heights")
 def test_dynamic_sizes_compile_once(tmp_path):
     def block(s, x, image):
         q, k, v = s.qkv(s.norm(x)).unflatten(2, (3, 2, 24)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        return F.gelu(s.out(mixed) + x).mean(1), F.avg_pool2d(s.convs(image), 2)
+        return F.gelu(s.out(mixed) + x).mean(1), F.max_pool2d(s.convs(image), 2)
 
     convs = nn.Sequential(
         nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32)

@@ -125,7 +125,9 @@ def test_guards_poles_and_centres(runtime):
     with torch.no_grad():
         expected = Net(guards, **PARTS)(*given)
     assert expected[0][0].item() == pytest.approx(-18.420681) and expected[2][0] == -20
-    torch.testing.assert_close(caller(runtime)(guards, *given), expected, rtol=5e-7, atol=0)
+    *elementwise, summed = caller(runtime)(guards, *given)
+    torch.testing.assert_close(elementwise, expected[:-1], rtol=5e-7, atol=0)
+    torch.testing.assert_close(summed, expected[-1], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "aoti", "native"])
