@@ -117,3 +117,18 @@ def test_an_odd_number_of_heads_with_a_constant_bias(tmp_path):
     for threads in (1, 2, 7):
         assert_as_exact_as_eager(built.load(threads=threads)(*inputs), module, inputs)
     assert_as_exact_as_eager(built.from_c(*inputs)[0], module, inputs)
+
+
+@pytest.mark.parametrize("method", ["window", "direct", "packed", "F("])
+def test_uneven_zero_padding_is_not_copied(method, tmp_path, any_option):
+    def padded(s, x):
+        cases = [((0, 1, 0, 1), 0), ((2, 1, 0, 2), 0), ((0, 1, 0, 1), 1), ((-1, 4, 0, 0), 0)]
+        return [layer(F.pad(x, sides, value=fill)) for sides, fill in cases for layer in s.layers]
+
+    any_option(0, method)
+    layers = [nn.Conv2d(16, 16, 3, 2, groups=16), nn.Conv2d(16, 8, 3), nn.Conv2d(16, 8, (3, 1), 2)]
+    module = Net(padded, layers=nn.ModuleList(layers))
+    x = torch.randn(2, 16, 8, 10).contiguous(memory_format=torch.channels_last)
+    built = Built(torch.export.export(module, (x,)), tmp_path)
+    assert_as_exact_as_eager(built.from_c(x), module, [x])
+    assert built.kernels[0] == "depthwise"

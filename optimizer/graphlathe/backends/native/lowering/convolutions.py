@@ -51,6 +51,8 @@ def _convolution(
         )
         padding = [d * (k - 1) - p for k, p, d in zip(taps, padding, dilation, strict=True)]
         stride = [1] * len(taps)
+    elif CODES.get(operand(node, 1)) is None:
+        x, padding = _without_margins(state, x, taps, padding)
     geometry = taps, stride, padding, dilation
     if groups == x.shape[1] and groups > 1:
         return _depthwise(state, x, held, bias, shape, geometry)
@@ -59,6 +61,21 @@ def _convolution(
         if can_multiply(state, x, (wide, codes[1]), bias, count):
             return integer_layer(state, node, x, (wide, codes[1]), bias, count, geometry)
     return biased(state, _grouped(state, node, x, held, groups, geometry), bias)
+
+
+def _without_margins(
+    state: State, x: Tensor, taps: Sequence[int], padding: Indices
+) -> tuple[Tensor, Indices]:
+    """The kernels take all that lies past the image as zeros, so the two sides may differ."""
+    inner, before = state.margins.get(x, (x, [0] * len(x.shape)))
+    sides = zip([1, 1, *taps], before, x.shape, inner.shape, strict=True)
+    if not all(
+        isinstance(side, int) and 0 <= side < limit
+        for limit, ahead, whole, size in sides
+        for side in (ahead, whole - size - ahead)
+    ):
+        return x, padding
+    return inner, [own + ahead for own, ahead in zip(padding, before[2:], strict=True)]
 
 
 def _spread(x: Tensor, stride: Sequence[int]) -> Tensor:

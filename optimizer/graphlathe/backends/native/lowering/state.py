@@ -95,6 +95,8 @@ class State:
         # The site of the node at hand. Copies that its option needs count towards its time.
         self.site: str | None = None
         self.codes: dict[Tensor, Codes] = {}
+        # For a tensor with zeros around it, its inside and the zeros ahead of that on each axis.
+        self.margins: dict[Tensor, tuple[Tensor, Indices]] = {}
         self._sizes: dict[Any, Index] = {
             symbol: Size(graph.tuned(symbol), place).index for place, symbol in enumerate(symbols)
         }

@@ -126,7 +126,11 @@ def padded(x: Tensor, before: Indices, shape: Indices, fill: Any = 0) -> Tensor:
 @lowers("constant_pad_nd")
 def _constant_pad(state: State, node: Node, x: Tensor, sides: Indices, fill: Any) -> Tensor:
     before = [*[0] * (len(x.shape) - len(sides) // 2), *sides[-2::-2]]
-    return padded(state.stored(x) if x.sample.reduces else x, before, state.shape(node), fill)
+    x = state.stored(x) if x.sample.reduces else x
+    whole = padded(x, before, state.shape(node), fill)
+    if fill == 0:
+        state.margins[whole] = x, before
+    return whole
 
 
 @lowers("pad")
