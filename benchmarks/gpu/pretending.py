@@ -1,5 +1,6 @@
 """Finds device faults with no GPU, on tensors that hold CPU data and say that they are on CUDA."""
 
+import json
 import os
 import subprocess
 import sys
@@ -128,7 +129,7 @@ def starts(*args):
 
 torch.cuda._lazy_init = torch._C._cuda_init = torch._C._cuda_getDeviceCount = starts
 torch.cuda._device_count_nvml = lambda: 1
-forks.serve = lambda preload, run: (preload(), print("preloaded"))
+forks.serve = lambda preload, run: (preload(None), preload(sys.stdin.read()), print("preloaded"))
 runpy.run_module(sys.argv.pop(), run_name="__main__")
 """
 
@@ -136,9 +137,13 @@ runpy.run_module(sys.argv.pop(), run_name="__main__")
 def forks_start_no_cuda() -> str:
     """Each fork server loads what it would on a GPU host, and must not reach the driver."""
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "0", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    order = {"backend": AOTI.backend, "program": None, "inputs": "", "folder": "", "runs": []}
+    step = json.dumps({"conversion": order, "threads": 1, "custom_ops": [], "gpu": 0, "env": {}})
     for server in ("graphlathe_workers.template", "graphlathe.jobs.workshop"):
         command = [sys.executable, "-c", _WATCHED_SERVER, server]
-        said = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True).stdout
+        said = subprocess.run(
+            command, env=env, input=step, stdout=subprocess.PIPE, text=True
+        ).stdout
         if said.strip() != "preloaded":
             raise RuntimeError(f"{server}: {said or 'it did not load'}")
     return "neither fork server reaches the driver"
