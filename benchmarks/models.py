@@ -134,6 +134,62 @@ SECOND: dict[str, Builder] = {
 }
 
 
+def _part(make: Callable[[], torch.nn.Module], *sizes: int) -> Builder:
+    return lambda: (make(), (torch.randn(sizes),))
+
+
+def _tiny_decoder() -> torch.nn.Module:
+    from diffusers import AutoencoderTiny
+
+    return AutoencoderTiny().decoder
+
+
+def _codec_encoder() -> torch.nn.Module:
+    from transformers import EncodecConfig, EncodecModel
+
+    return EncodecModel(EncodecConfig(hidden_size=64, num_filters=16)).encoder
+
+
+def _vocoder() -> torch.nn.Module:
+    from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
+
+    model = SpeechT5HifiGan(SpeechT5HifiGanConfig(upsample_initial_channel=256))
+    for layer in model.modules():  # Its own initial weights make the signal vanish.
+        getattr(layer, "reset_parameters", lambda: None)()
+    return model
+
+
+_BART = {"d_model": 384, "use_cache": False} | {
+    f"{side}_{name}": number
+    for side in ("encoder", "decoder")
+    for name, number in (("layers", 3), ("attention_heads", 6), ("ffn_dim", 1536))
+}
+_DPT = {"backbone_out_indices": [0, 1, 2, 3], "neck_hidden_sizes": [32, 64, 128, 256]}
+THIRD: dict[str, Builder] = {
+    "repvit_m0_9": from_timm("repvit_m0_9"),
+    "skresnet18": from_timm("skresnet18"),
+    "davit_tiny": from_timm("davit_tiny"),
+    "focalnet_tiny": from_timm("focalnet_tiny_srf"),
+    "taesd_decoder": _part(_tiny_decoder, 1, 4, 16, 16),
+    "dpt": _transformer(
+        "DPTForDepthEstimation",
+        "DPTConfig",
+        image,
+        **_NARROW | _DPT,
+        intermediate_size=1024,
+        image_size=224,
+        fusion_hidden_size=64,
+    ),
+    "hifigan": _part(_vocoder, 1, 48, 80),
+    "encodec_encoder": _part(_codec_encoder, 1, 1, 24000),
+    "albert": _transformer("AlbertModel", "AlbertConfig", **_NARROW, intermediate_size=1024),
+    "bart": _transformer("BartModel", "BartConfig", **_BART),
+}
+# Each round of tuning begins with ten models that the project had never run.
+FRESH = {"unseen": UNSEEN, "second": SECOND, "third": THIRD}
+MODELS = {name: make for each in (zoo.MODELS, *FRESH.values()) for name, make in each.items()}
+
+
 def _small() -> zoo.Example:
     layers = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU()
     return torch.nn.Sequential(*layers), (torch.randn(1, 3, 32, 32),)
@@ -141,7 +197,7 @@ def _small() -> zoo.Example:
 
 def exported(name: str, batch: int = 1) -> Path:
     def program() -> torch.export.ExportedProgram:
-        model, inputs = (zoo.MODELS | UNSEEN | SECOND | FOR_PHONES | {"small": _small})[name]()
+        model, inputs = (MODELS | FOR_PHONES | {"small": _small})[name]()
         zoo.make_realistic(model, inputs)
         return torch.export.export(model, tuple(_batched(x, batch) for x in inputs))
 

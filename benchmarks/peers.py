@@ -2,7 +2,7 @@
 
     python -m benchmarks.peers [--format NAME] [--batch N] [--precision bf16] [MODEL ...]
 
-A model may also be a set of ten, `unseen` or `second`, or one of `benchmarks.sweep` at its own
+A model may also be a set of ten, such as `unseen`, or one of `benchmarks.sweep` at its own
 batch size. The peers get the uploaded program, and are called bare: without the input checks that
 our result pays for.
 """
@@ -10,8 +10,10 @@ our result pays for.
 import argparse
 import os
 import statistics
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,7 @@ import torch
 
 import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
-from benchmarks.models import SECOND, UNSEEN, ZOO, exported
+from benchmarks.models import FRESH, MODELS, ZOO, exported
 from benchmarks.rivals import DTYPES, flat_program, rivals
 from graphlathe.archive.reader import read
 from graphlathe.checking.compare import relative_error
@@ -34,7 +36,6 @@ from graphlathe.timing import standings
 from graphlathe.timing.measure import interleave, paired
 from graphlathe.timing.turns import take_turns
 
-GROUPS = {"unseen": UNSEEN, "second": SECOND}
 NO_AUTOTUNE = "leave out the autotuned AOTInductor, which takes minutes for each model"
 
 
@@ -57,7 +58,7 @@ def peak_flops(dtype: torch.dtype) -> float:
 
 
 def source_of(name: str, batch: int) -> Path:
-    if name in (*ZOO, *UNSEEN, *SECOND):
+    if name in MODELS:
         return exported(name, batch)
     from benchmarks import architectures  # It imports every model library.
 
@@ -86,6 +87,15 @@ def against_best(
         (paired(times, own), name) for times, (name, _) in zip(theirs, finalists, strict=True)
     ]
     return min(timings, key=lambda found: found[0].speedup)
+
+
+def build_peers(names: list[str], given: argparse.Namespace) -> None:
+    """On all cores, before anything is timed. What fails here is reported in its row."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for name in names:
+            with suppress(Exception):
+                each = rivals(source_of(name, given.batch), given.precision, given.autotune)
+                pool.submit(deque, each, 0)
 
 
 def compare(name: str, given: argparse.Namespace, peak: float) -> dict[str, Any]:
@@ -162,7 +172,8 @@ def main() -> None:
         f"Batch {given.batch}, precision {given.precision}, {torch.get_num_threads()} threads, "
         f"{given.tuning_seconds:g} s of tuning, measured peak {peak / 1e9:.0f} GFLOP/s.\n"
     )
-    names = [each for name in given.models for each in GROUPS.get(name, [name])]
+    names = [each for name in given.models for each in FRESH.get(name, [name])]
+    build_peers(names, given)
     print_table(names, partial(compare, given=given, peak=peak))
 
 

@@ -129,7 +129,13 @@ def starts(*args):
 
 torch.cuda._lazy_init = torch._C._cuda_init = torch._C._cuda_getDeviceCount = starts
 torch.cuda._device_count_nvml = lambda: 1
-forks.serve = lambda preload, run: (preload(None), preload(sys.stdin.read()), print("preloaded"))
+
+def serve(run, preload=int, before_each=str):
+    preload()
+    before_each(sys.stdin.read())
+    print("preloaded")
+
+forks.serve = serve
 runpy.run_module(sys.argv.pop(), run_name="__main__")
 """
 

@@ -59,7 +59,8 @@ def test_the_table_holds_on_a_seeded_sample(name, drawn):
     table = backend.operators()
     trials = [trial for trial in drawn if table.trust(trial.node) not in (Trust.OUT, Trust.SMALL)]
     trials = [t for t in trials if str(tensors_in(t.node)[0].dtype)[6:] not in table.lacks.split()]
-    if RUNTIMES[name].format in ("tflite", "pte"):
+    assert len(trials) > 30
+    if RUNTIMES[name].converts:
         trials = list(filter(converts_surely, trials))
     for trial in trials:
         trial.bits = table.integer_bits

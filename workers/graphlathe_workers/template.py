@@ -20,9 +20,7 @@ _PRELOADED = (
 )
 
 
-def _preload(task: bytes | None) -> None:
-    if task:
-        return
+def _preload() -> None:
     # Torch's compiler modules may query a GPU as they load, and that would start CUDA.
     for name in _PRELOADED[:1] if os.environ.get("CUDA_VISIBLE_DEVICES") else _PRELOADED:
         with suppress(ImportError):  # The job then says what is missing.
@@ -30,4 +28,4 @@ def _preload(task: bytes | None) -> None:
 
 
 if __name__ == "__main__":
-    serve(_preload, lambda line: job.run(Assignment.model_validate_json(line)))
+    serve(lambda line: job.run(Assignment.model_validate_json(line)), _preload)

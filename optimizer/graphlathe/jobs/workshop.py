@@ -25,8 +25,6 @@ from graphlathe.support.hardware import resident_memory, total_memory
 from graphlathe.support.warm import warm_server
 from graphlathe.support.wording import root_cause
 
-log = logging.getLogger("graphlathe")
-
 # Only for a hang: a large model takes minutes to compile.
 STEP_SECONDS = 3600
 _MOST_AT_ONCE = 4
@@ -184,12 +182,12 @@ def _take(line: bytes) -> None:
     step.path.write_text(outcome.model_dump_json())
 
 
-def _preload(line: bytes | None) -> None:
+def _prepare(line: bytes) -> None:
     # CUDA does not survive a fork, and a compiler's modules may start it as they load.
-    if line and (step := _Step.model_validate_json(line)).gpu is None:
+    if (step := _Step.model_validate_json(line)).gpu is None:
         with suppress(Exception):  # The conversion meets the same error, and reports it.
             backend_of(step.conversion.backend).prepare()
 
 
 if __name__ == "__main__":
-    serve(_preload, _take)
+    serve(_take, before_each=_prepare)

@@ -85,11 +85,15 @@ def ending(code: int) -> str:
     )
 
 
-def serve(preload: Callable[[bytes | None], None], run: Callable[[bytes], None]) -> NoReturn:
-    """`preload` is called at the start, with `None`, and with each task before its fork."""
+def serve(
+    run: Callable[[bytes], None],
+    preload: Callable[[], None] = lambda: None,
+    before_each: Callable[[bytes], None] = lambda task: None,
+) -> NoReturn:
+    """`run` is called in the forks, and the other two in the server."""
     answers, running = os.dup(1), set[int]()
     os.dup2(2, 1)  # What an import prints must not pass for an answer.
-    preload(None)
+    preload()
     exits, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -108,7 +112,7 @@ def serve(preload: Callable[[bytes | None], None], run: Callable[[bytes], None])
             elif line.startswith(b"kill"):
                 for pid in running & {int(line.split()[1])}:
                     os.kill(pid, signal.SIGKILL)
-            elif pid := _fork_after(preload, line):
+            elif pid := _fork_after(before_each, line):
                 running.add(pid)
                 os.write(answers, b"%d\n" % pid)
             else:
@@ -119,8 +123,8 @@ def serve(preload: Callable[[bytes | None], None], run: Callable[[bytes], None])
     os._exit(0)  # Unloading torch takes a second and saves nothing.
 
 
-def _fork_after(preload: Callable[[bytes], None], line: bytes) -> int:
-    preload(line)
+def _fork_after(prepare: Callable[[bytes], None], line: bytes) -> int:
+    prepare(line)
     gc.freeze()  # Collections in a fork would otherwise copy every page.
     return os.fork()
 
