@@ -79,6 +79,10 @@ class _Listener(torch.nn.Module):
         return self.words(self.memory(self.front(x).relu().mT)[0].mean(1))
 
 
+def _speech() -> tuple[torch.Tensor]:
+    return (torch.randn(1, 32000),)
+
+
 _NARROW = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 4}
 FOR_PHONES: dict[str, Builder] = {
     "resnet18": from_timm("resnet18"),
@@ -99,7 +103,7 @@ FOR_PHONES: dict[str, Builder] = {
     "conformer": _transformer(
         "Wav2Vec2ConformerModel",
         "Wav2Vec2ConformerConfig",
-        lambda: (torch.randn(1, 32000),),
+        _speech,
         **_NARROW,
         intermediate_size=1024,
         conv_dim=[128] * 7,
@@ -120,7 +124,7 @@ SECOND: dict[str, Builder] = {
     "hubert": _transformer(
         "HubertModel",
         "HubertConfig",
-        lambda: (torch.randn(1, 32000),),
+        _speech,
         **_NARROW,
         intermediate_size=1024,
         conv_dim=[256] * 7,
@@ -142,12 +146,6 @@ def _tiny_decoder() -> torch.nn.Module:
     from diffusers import AutoencoderTiny
 
     return AutoencoderTiny().decoder
-
-
-def _codec_encoder() -> torch.nn.Module:
-    from transformers import EncodecConfig, EncodecModel
-
-    return EncodecModel(EncodecConfig(hidden_size=64, num_filters=16)).encoder
 
 
 def _vocoder() -> torch.nn.Module:
@@ -181,7 +179,9 @@ THIRD: dict[str, Builder] = {
         fusion_hidden_size=64,
     ),
     "hifigan": _part(_vocoder, 1, 48, 80),
-    "encodec_encoder": _part(_codec_encoder, 1, 1, 24000),
+    "wavlm": _transformer(
+        "WavLMModel", "WavLMConfig", _speech, **_NARROW, intermediate_size=1024, conv_dim=[128] * 7
+    ),
     "albert": _transformer("AlbertModel", "AlbertConfig", **_NARROW, intermediate_size=1024),
     "bart": _transformer("BartModel", "BartConfig", **_BART),
 }
