@@ -63,10 +63,11 @@ def main() -> None:
     print_header()
     if not given.rehearse:
         print(Machine.find(["cuda"]).devices["cuda"], "\n")
-    # The tasks fill the cores between them.
-    os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     tasks = (rehearsed_tasks if given.rehearse else real_tasks)(given)
     tasks = [t for t in tasks if not given.only or any(word in t.name for word in given.only)]
+    # The tasks fill the cores between them.
+    share = max(1, len(os.sched_getaffinity(0)) // len(tasks))
+    os.environ.update(OMP_NUM_THREADS=str(share), TORCHINDUCTOR_COMPILE_THREADS=str(share))
     given.output.mkdir(parents=True, exist_ok=True)
     columns, ratios, failures = comparison.COLUMNS[:-1], defaultdict(list), 0
     print_columns(columns)

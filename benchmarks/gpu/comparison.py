@@ -4,7 +4,10 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,25 +27,36 @@ COLUMNS = [
 ]
 
 
-def peers(program: torch.export.ExportedProgram, device: str, precision: str) -> list[Callable]:
-    """Both with frozen weights and autotuning; `torch.compile` adds CUDA graphs."""
-    flat = flatten(program).program
+def _peer(path: Path, device: str, precision: str) -> tuple[torch.nn.Module, Any]:
+    flat = flatten(read(path, device=device).program).program
     module, inputs = flat.module(check_guards=False), flat.example_inputs[0]
-    if precision in ("bf16", "fp16"):
-        module = Autocast(module, device, DTYPES[precision])
-    tunes = device == "cuda"
-    with tempfile.TemporaryDirectory() as folder:
-        package = torch._inductor.aoti_compile_and_package(
-            torch.export.export(module, inputs),
-            package_path=f"{folder}/peer.pt2",
-            inductor_configs={"freezing": True, "max_autotune": tunes},
+    lowers = precision in ("bf16", "fp16")
+    return Autocast(module, device, DTYPES[precision]) if lowers else module, inputs
+
+
+def _package(package: str, path: Path, device: str, precision: str) -> None:
+    """With frozen weights and autotuning."""
+    with torch.no_grad(), float32_math(*[precision == "tf32"] * 2):
+        torch._inductor.aoti_compile_and_package(
+            torch.export.export(*_peer(path, device, precision)),
+            package_path=package,
+            inductor_configs={"freezing": True, "max_autotune": device == "cuda"},
         )
-        ahead = torch._inductor.aoti_load_package(package)
-    compiled = torch.compile(module, mode="max-autotune" if tunes else None)
-    with torch._inductor.config.patch(freezing=True):
+
+
+def _compiled(path: Path, device: str, precision: str) -> partial[Any]:
+    """The same, with CUDA graphs."""
+    module, inputs = _peer(path, device, precision)
+    compiled = torch.compile(module, mode="max-autotune" if device == "cuda" else None)
+    frozen = torch._inductor.config.patch(freezing=True)
+    with torch.no_grad(), float32_math(*[precision == "tf32"] * 2), frozen:
         for _ in range(3):
             compiled(*inputs)
-    return [partial(ahead, *inputs), partial(compiled, *inputs)]
+    return partial(compiled, *inputs)
+
+
+def _fill_the_cache(*peer: Any) -> None:
+    _compiled(*peer)
 
 
 def compare(
@@ -52,10 +66,20 @@ def compare(
     path, began = exported(name, batch), time.perf_counter()
     # On a CPU, this is a rehearsal: it builds what a GPU would race.
     limited = {} if device == "cuda" else {"runtimes": ["torch", "aoti"], "tuning_seconds": 0}
-    result = graphlathe.optimize(
-        path, target=device, format="fastest", precision=precision, **limited
-    )
-    seconds, report = time.perf_counter() - began, result.report
+    peer = path, device, precision
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(2, get_context("spawn")) as pool,
+    ):
+        package = f"{folder}/peer.pt2"
+        builds = [pool.submit(_package, package, *peer), pool.submit(_fill_the_cache, *peer)]
+        result = graphlathe.optimize(
+            path, target=device, format="fastest", precision=precision, **limited
+        )
+        seconds, report = time.perf_counter() - began, result.report
+        for build in builds:
+            build.result()
+        ahead = torch._inductor.aoti_load_package(package)
     raced = [
         f"{entries.describe(c)}: {f'{c.latency.median_ms:.3f}' if c.latency else c.failure}"
         for c in report.candidates
@@ -64,7 +88,12 @@ def compare(
     program = read(path, device=device).program
     args, kwargs = program.example_inputs
     with torch.no_grad(), float32_math(*[precision == "tf32"] * 2):
-        calls = [partial(result.module(), *args, **kwargs), *peers(program, device, precision)]
+        compiled = _compiled(*peer)
+        calls = [
+            partial(result.module(), *args, **kwargs),
+            partial(ahead, *compiled.args),
+            compiled,
+        ]
         alone()
         ours, *theirs = interleave(calls, device, 1, rounds=(15, 300), warmup=5)
     timing = paired(min(theirs, key=statistics.median), ours)

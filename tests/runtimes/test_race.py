@@ -141,6 +141,15 @@ def test_nothing_else_is_built_once_native_is_at_its_floor(monkeypatch):
     assert report.format == "native" and "not built" in found["aoti", "optimized"].failure
 
 
+def test_slow_builds_are_skipped_once_native_is_clearly_ahead(monkeypatch):
+    monkeypatch.setattr(fastest, "_OUT_OF_REACH", 0)
+    monkeypatch.setattr(fastest, "_CLEAR_LEAD", 0)
+    program = torch.export.export(torch.nn.Linear(64, 64), (torch.randn(64, 64),))
+    found = by_name(graphlathe.optimize(program, format="fastest", tuning_seconds=0).report)
+    assert "as fast as the next" in found["aoti", "optimized"].failure
+    assert found["openvino", "optimized"].latency and ("openvino", "uploaded") not in found
+
+
 def test_an_onnx_bundle_loads_on_either_runtime_and_a_mix_is_timed():
     mix = [{"shapes": {"input": [1, 6]}, "weight": 3}, {"shapes": {"input": [40, 6]}}]
     layer, sizes = torch.nn.Linear(6, 6), ({0: torch.export.Dim("batch")},)

@@ -128,7 +128,10 @@ class Container:
         """Fill `buffer`, which has the entry's size, checking the entry's CRC."""
         filled = 0
         try:
-            with self._zip.open(self.entries[name]) as stream:
+            # Before Python 3.12.9, opening seeks from wherever another thread has left the file.
+            with self._zip._lock:  # type: ignore[attr-defined]
+                stream = self._zip.open(self.entries[name])
+            with stream:
                 while chunk := stream.read(_CHUNK):
                     buffer[filled : filled + len(chunk)] = chunk
                     filled += len(chunk)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ from graphlathe.ir.nodes import strip_source
 from graphlathe.ir.sites import is_quantized
 from graphlathe.jobs import workshop
 from graphlathe.jobs.job import Delivery, Optimization, Optimized
-from graphlathe.report import Candidate, InterfaceChange
+from graphlathe.report import Breakdown, Candidate, InterfaceChange
 from graphlathe.support.wording import root_cause
 
 log = logging.getLogger("graphlathe")
@@ -41,6 +42,8 @@ class Recipe:
     fitting: Fitting = field(default_factory=Fitting)
     # Why it is only there to compare with.
     doubt: str | None = None
+    # Whether the runtime is to ignore a request for lower precision.
+    exact: bool = False
 
     @property
     def graph(self) -> Literal["uploaded", "optimized"]:
@@ -68,6 +71,13 @@ class Entry:
     reload: Callable[[], Restored] | None = None
     # It was built, and failed the check.
     mismatch: bool = False
+
+    @cached_property
+    def breakdown(self) -> Breakdown | None:
+        if not (self.recipe and self.folder) or self.candidate.failure:
+            return None
+        inputs = torch.load(inputs_of(self.folder), weights_only=True)
+        return backend_of(self.recipe.runtime).breakdown(self.folder, inputs)
 
     @property
     def optimized(self) -> Optimized | None:
@@ -159,7 +169,10 @@ def describe(candidate: Candidate) -> str:
 
 
 def _ways_to_run(job: Optimization, recipe: Recipe) -> list[dict[str, Any]]:
-    backend, asked = backend_of(recipe.runtime), job.options.precision
+    backend, asked = (
+        backend_of(recipe.runtime),
+        "original" if recipe.exact else job.options.precision,
+    )
     precision = recipe.optimized.precision if recipe.optimized else "original"
     precision = asked if asked == "tf32" else precision
     common: dict[str, Any] = {

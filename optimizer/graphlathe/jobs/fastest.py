@@ -1,14 +1,15 @@
 """Whichever format runs this program fastest on this machine."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from graphlathe.backends import loading
-from graphlathe.catalog.runtimes import AOTI, PLAIN, SPLIT, TORCH
-from graphlathe.errors import InvalidOptions
-from graphlathe.jobs import race
-from graphlathe.jobs.entries import Entry
+from graphlathe.catalog.runtimes import AOTI, PLAIN, SPLIT, TORCH, Runtime
+from graphlathe.errors import InvalidOptions, Unsupported
+from graphlathe.jobs import entries, race
+from graphlathe.jobs.entries import Entry, Recipe
 from graphlathe.jobs.job import Delivery, Optimization
 from graphlathe.jobs.plain import deliver_plain
 from graphlathe.jobs.splitting.deliver import deliver_split
@@ -17,6 +18,8 @@ from graphlathe.support.wording import root_cause
 
 # The floor is the time of the products at the machine's peak, which the others stay well above.
 _OUT_OF_REACH = 1.08
+# AOTInductor or a graph of their own has seldom gained more than this on the ONNX runtimes.
+_CLEAR_LEAD = 1.15
 
 
 def deliver_fastest(job: Optimization) -> Delivery:
@@ -25,8 +28,13 @@ def deliver_fastest(job: Optimization) -> Delivery:
     if leaders := [runtime for runtime in racing if runtime.leads]:
         field += race.first_heat(job, leaders, plain)
         racing, plain = [runtime for runtime in racing if not runtime.leads], []
-        if reason := _why_none_can_win(job, field[-1]):
-            return race.finish(job, field + [race.left_out(each, reason) for each in racing])
+        if _may_end_early(job, leader := field[-1]):
+            scouts = [] if (reason := _at_its_floor(leader)) else _scouts(job, leader, racing)
+            field += scouts
+            if reason := reason or _clearly_ahead(job, leader, scouts):
+                tried = {scout.candidate.runtime for scout in scouts}
+                rest = [race.left_out(each, reason) for each in racing if each.name not in tried]
+                return race.finish(job, field + rest)
         job.tuner.seconds_left /= 2
     if TORCH in racing:
         # The plain .pt2 seldom wins, so most of the budget is kept for the others.
@@ -46,17 +54,40 @@ def deliver_fastest(job: Optimization) -> Delivery:
     return race.finish(job, field)
 
 
-def _why_none_can_win(job: Optimization, leader: Entry) -> str | None:
+def _may_end_early(job: Optimization, leader: Entry) -> bool:
     """Only for one size in float32, and unless the user has named the runtimes."""
     asked = job.options
     if asked.runtimes or asked.workloads or asked.precision != "original":
-        return None
-    if (found := race.breakdown_of(leader)) is None or found.fallbacks:
-        return None
-    spent, floor = sum(k.ms for k in found.kernels), sum(k.floor_ms for k in found.kernels)
+        return False
+    return leader.breakdown is not None and not leader.breakdown.fallbacks
+
+
+def _at_its_floor(leader: Entry) -> str | None:
+    assert leader.breakdown
+    kernels = leader.breakdown.kernels
+    spent, floor = sum(k.ms for k in kernels), sum(k.floor_ms for k in kernels)
     if not floor or spent > _OUT_OF_REACH * floor:
         return None
     return f"not built, since {leader.candidate.runtime} takes {spent / floor:.2f}x the floor"
+
+
+def _scouts(job: Optimization, leader: Entry, racing: Sequence[Runtime]) -> list[Entry]:
+    """The leader's graph on the runtimes that are quick to build for."""
+    quick = [each for each in racing if each is not TORCH and not each.compiles_cpp]
+    label, recipes = f"made for {leader.candidate.runtime}", []
+    for runtime in quick:
+        with suppress(Unsupported):  # The full race says why.
+            runtime.require(job.device)
+            recipes.append(Recipe(runtime, leader.optimized, label))
+    return entries.build(job, recipes)
+
+
+def _clearly_ahead(job: Optimization, leader: Entry, scouts: Sequence[Entry]) -> str | None:
+    if not scouts or not all(scout.run for scout in scouts):
+        return None
+    if (lead := race.lead_over(job, leader, scouts)) < _CLEAR_LEAD:
+        return None
+    return f"not built, since {leader.candidate.runtime} is {lead:.2f}x as fast as the next"
 
 
 def _finished(runtime: str, build: Callable[[Optimization], Delivery], job: Optimization) -> Entry:

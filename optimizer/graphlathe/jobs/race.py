@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 
-import torch
-
 from graphlathe.backends.protocol import backend_of
 from graphlathe.catalog.runtimes import TORCH, Runtime
 from graphlathe.errors import Unsupported, VerificationFailed
@@ -23,7 +21,7 @@ from graphlathe.jobs.job import Delivery, Optimization
 from graphlathe.jobs.optimized import optimize_graph, unchanged
 from graphlathe.jobs.sealing import seal
 from graphlathe.jobs.variants import variants
-from graphlathe.report import Breakdown, Candidate
+from graphlathe.report import Candidate
 from graphlathe.timing import standings
 from graphlathe.timing.measure import latency
 
@@ -63,7 +61,22 @@ def first_heat(
         except (Unsupported, VerificationFailed) as error:
             out.append(left_out(runtime, str(error)))
     job.progress("compile", 0.5)
-    return out + entries.build(job, recipes, [entry for entry in plain if entry.run])
+    built = entries.build(job, recipes, [entry for entry in plain if entry.run])
+    # Native code has its precision compiled in, so one that misses the budget leaves no other.
+    again = [
+        replace(entry.recipe, label="float32", exact=True)
+        for entry in built
+        if entry.mismatch and entry.recipe and entry.recipe.runtime.leads
+        if job.options.precision == "bf16"
+    ]
+    return out + built + entries.build(job, again)
+
+
+def lead_over(job: Optimization, leader: Entry, others: Sequence[Entry]) -> float:
+    """The time of the fastest of the others, as a multiple of the leader's."""
+    _time(job, [leader, *others], SECONDS / 2, least=5)
+    own, *theirs = standings.behind(_samples([leader, *others]))
+    return min(theirs) / own
 
 
 def left_out(runtime: Runtime, reason: str) -> Entry:
@@ -178,7 +191,7 @@ def _bundle(job: Optimization, winner: Entry) -> Delivery:
     freshes = [other.fresh for other in others if other.fresh]
     fresh = winner.reload().anew
     delivery = seal(job, optimized, winner.folder, winner.manifest, fresh, exact, freshes)
-    delivery.breakdown = breakdown_of(winner)
+    delivery.breakdown = winner.breakdown
     size, before = sum(x.stat().st_size for x in winner.folder.iterdir()), stored_size(job.upload)
     if delivery.breakdown and size > 1.1 * before + 2**20:
         delivery.notes.append(
@@ -189,13 +202,6 @@ def _bundle(job: Optimization, winner: Entry) -> Delivery:
     if (asked := job.options.precision) not in ("original", winner.manifest.details["precision"]):
         delivery.notes.append(f"No {asked} candidate was both faster and within the budget.")
     return delivery
-
-
-def breakdown_of(entry: Entry) -> Breakdown | None:
-    if not (entry.recipe and entry.folder) or entry.candidate.failure:
-        return None
-    inputs = torch.load(entries.inputs_of(entry.folder), weights_only=True)
-    return backend_of(entry.recipe.runtime).breakdown(entry.folder, inputs)
 
 
 def no_result(field: Sequence[Entry]) -> Exception:

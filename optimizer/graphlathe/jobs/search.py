@@ -19,7 +19,7 @@ from graphlathe.ir.functional import stored_tensors
 from graphlathe.ir.marks import SPEC
 from graphlathe.ir.nodes import module_path
 from graphlathe.ir.program import Program
-from graphlathe.jobs import entries, race
+from graphlathe.jobs import entries
 from graphlathe.jobs.job import Delivery, Optimization
 from graphlathe.jobs.optimized import optimize_graph
 from graphlathe.quantizing import choosing
@@ -200,7 +200,7 @@ class Search:
         for own, entry in zip(
             times, entries.build(self._job.apart(), recipes, checked=False), strict=True
         ):
-            if (found := race.breakdown_of(entry)) is None:
+            if (found := entry.breakdown) is None:
                 raise NoGain(f"the quantized graph is out: {entry.candidate.failure}")
             for kernel in found.kernels:
                 own[kernel.module] += kernel.ms  # type: ignore[assignment]

@@ -60,7 +60,10 @@ class Native(Backend):
         return _Everything({})
 
     def convert(self, program: ExportedProgram, folder: Path, settings: Details) -> None:
-        write_files(program, folder, of_this_cpu(settings.get("integers", False)), settings)
+        write_files(program, folder, _instructions(settings), settings)
+
+    def ways_to_run(self, device: str, precision: str) -> list[Details]:
+        return [{"precision": precision} if precision == "bf16" else {}]
 
     def first_settings(self, tuning_seconds: float) -> Details:
         return {"autotune": tuning_seconds} if tuning_seconds > 0 else {}
@@ -69,12 +72,16 @@ class Native(Backend):
         return breakdown(folder, inputs, of_this_cpu())
 
     def needs(self, details: Details, device: torch.device) -> Needs:
-        flags = of_this_cpu(details.get("integers", False)).flags
+        flags = _instructions(details).flags
         return Needs(platform=this_platform(), cpu_features=list(flags))
 
     def usage(self, details: Details) -> str:
         build = f"cc {EXAMPLE} {CODE} -lm -lpthread"
         return f"# {HEADER} says how to call it from C.\n# {build} && ./a.out\n"
+
+
+def _instructions(details: Details) -> InstructionSet:
+    return of_this_cpu(details.get("integers", False), details.get("precision") == "bf16")
 
 
 def write_files(

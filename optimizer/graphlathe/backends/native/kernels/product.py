@@ -11,7 +11,7 @@ import torch
 from graphlathe.backends.native.code.values import F32, Value
 from graphlathe.backends.native.kernels import tile as tiles
 from graphlathe.backends.native.kernels.step import Part, Reach, Sink, Step
-from graphlathe.backends.native.kernels.tile import Ending, Prefetch, Tile
+from graphlathe.backends.native.kernels.tile import Ending, Halved, Prefetch, Tile
 from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.tensors.expressions import Buffer, Expression
 from graphlathe.backends.native.tensors.indices import (
@@ -62,7 +62,8 @@ class Tiling:
 
     def __str__(self) -> str:
         method = "paired" if self.tile.paired else "packed" if self.packs else "direct"
-        return f"{method} {self.tile.height}x{self.tile.vectors}{' by columns' * self.by_columns}"
+        shape = f"{self.tile.height}x{self.tile.vectors}{self.tile.halved.value}"
+        return f"{method} {shape}{' by columns' * self.by_columns}"
 
 
 def product(spec: Product, tiling: Tiling, sink: Sink) -> Step:
@@ -194,8 +195,7 @@ class _Kernel:
             code.vectors(
                 last, lambda run: code.write(place, tap * last + run, code.evaluate(element(run)))
             )
-        if self.tile.paired:
-            self.tile.prepare(code, place, self.length)
+        self.tile.prepare(code, place, self.length)
 
     def _panel(
         self,
@@ -235,11 +235,12 @@ class _Kernel:
             size = tile.panel_size(self.length)
             number = flattened([batch, chunk, panel], [spec.batches, self.chunks, self.panels])
             weights = code.address(code.pointer(self.weights), number * size)
-            right = tiles.from_panel(code, weights, self.depth, vectors)
+            right = tiles.from_panel(
+                code, weights, self.depth, vectors, tile.halved is Halved.WEIGHTS
+            )
             if self.streams:
                 expected = min(tuned(spec.rows) // (2 - self.tiling.by_columns), self.block)
-                counts = rounded_up(count, tile.height), -(-expected // tile.height)
-                prefetch = Prefetch(code, weights.offset(size), *counts)
+                prefetch = Prefetch(code, weights.offset(size), tile, count, expected)
             if self.tiling.packs:
                 given = count, heights, self.length, weights, vectors, finish, prefetch, self.ending
                 return tiles.sweep_packed(code, tile, part.scratch, *given)

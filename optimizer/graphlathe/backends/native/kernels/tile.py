@@ -20,6 +20,7 @@ from graphlathe.backends.native.code import maths
 from graphlathe.backends.native.code.builder import Variable
 from graphlathe.backends.native.code.targets import InstructionSet
 from graphlathe.backends.native.code.values import F32, I8, I32, Value
+from graphlathe.backends.native.kernels import halves
 from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.tensors.indices import Index, flattened, rounded_up, smaller, tuned
 from graphlathe.backends.native.tensors.tensor import Indices
@@ -44,12 +45,19 @@ class Ending(Enum):
     IN_REGISTERS, IN_A_LOOP, SIDE_BY_SIDE = auto(), auto(), auto()
 
 
+class Halved(Enum):
+    """What of a product is in bfloat16."""
+
+    NOTHING, WEIGHTS, BOTH = "", " bf16 weights", " bf16"
+
+
 @dataclass(frozen=True)
 class Tile:
     height: int
     vectors: int
     lanes: int
     paired: bool = False
+    halved: Halved = Halved.NOTHING
 
     @classmethod
     def tallest(cls, isa: InstructionSet, vectors: int, paired: bool = False) -> "Tile":
@@ -68,7 +76,9 @@ class Tile:
         return sorted({self.height, 1, *(h for h in shorter if 0 < h < self.height)}, reverse=True)
 
     def panel_size(self, depth: int) -> int:
-        return (depth + 2 * self.paired) * self.width
+        if self.halved is Halved.BOTH:
+            return halves.words_for(depth, self.lanes) * self.width
+        return (depth + 2 * self.paired) * self.width // (1 + (self.halved is Halved.WEIGHTS))
 
     def row_size(self, depth: int) -> int:
         """A vector more keeps rows from all falling into one set of the cache."""
@@ -76,6 +86,10 @@ class Tile:
 
     def packed(self, weights: torch.Tensor) -> torch.Tensor:
         """From [..., depth, columns] to [..., panels, `panel_size`], in the order that is read."""
+        if self.halved is not Halved.NOTHING:
+            both = self.halved is Halved.BOTH
+            words = Tile(self.height, self.vectors // (2 - both), self.lanes)
+            return words.packed(halves.in_words(weights, -1 - both, self.lanes))
         weights = weights.float() if weights.is_floating_point() else weights
         weights = self._paired_weights(weights) if self.paired else weights
         *outer, depth, columns = weights.shape
@@ -104,7 +118,13 @@ class Tile:
         return torch.cat([ordered, unit[..., whole:, :], both[..., None, :].float(), scale], -2)
 
     def prepare(self, code: Writer, row: Value, depth: int) -> None:
-        """Bring a row of `row_size` to unit size in place, for paired products."""
+        """Change a packed row in place, to what this tile multiplies."""
+        if self.halved is Halved.BOTH:
+            halves.narrow_row(code, row, depth)
+        elif self.paired:
+            self._to_unit_size(code, row, depth)
+
+    def _to_unit_size(self, code: Writer, row: Value, depth: int) -> None:
         lanes, zero = self.lanes, code.value(0, code.vector)
         threes, notes = depth // (3 * lanes), row.offset(self.row_size(depth) - lanes)
 
@@ -155,14 +175,15 @@ class Tile:
 class Prefetch:
     """Fetches the next panel of weights, spread over the tiles that use the present one."""
 
-    def __init__(self, code: Writer, start: Value, tiles: Index, expected: int) -> None:
+    def __init__(self, code: Writer, start: Value, tile: Tile, rows: Index, expected: int) -> None:
         self._code, self._place = code, code.variable(start)
-        self._expected = expected
-        self._share = code.index(tiles).at_least(1)
+        self._expected = -(-expected // tile.height)
+        self._share = code.index(rounded_up(rows, tile.height)).at_least(1)
+        self._in_a_word = 1 + (tile.halved is Halved.WEIGHTS)
 
     def steps(self, floats: int) -> Callable[[], None]:
         """Gives what to call each time that so many floats of the present panel are read."""
-        code = self._code
+        code, floats = self._code, floats // self._in_a_word
         count = min(4, -(-floats // (16 * max(1, self._expected))))
         stride = (4 * floats // count + self._share - 1) // self._share
 
@@ -182,6 +203,7 @@ def plain_sums(
     left: Left,
     right: Right,
     prefetch: Prefetch | None = None,
+    times_plus: Callable[[Value, Value, Value], Value] = Value.times_plus,
 ) -> None:
     """Add the products along the `depth`, which may have several axes, to a tile's totals."""
     vectors, budget = len(totals[0]), max(2, _UNROLLED_PRODUCTS // (len(totals) * len(totals[0])))
@@ -196,7 +218,7 @@ def plain_sums(
         for down, row in enumerate(totals):
             element = code.value(left(first_row + down, at), code.vector)
             for total, column in zip(row, columns, strict=True):
-                total.value = element.times_plus(column, total.value)
+                total.value = times_plus(element, column, total.value)
 
     def nest(at: list[Index]) -> None:
         if len(at) == len(loops):
@@ -274,7 +296,13 @@ def sweep(
         position.value = position.value + taken.value
 
 
-def from_panel(code: Writer, panel: Value, depth: Sequence[Index], vectors: int) -> Right:
+def from_panel(
+    code: Writer, panel: Value, depth: Sequence[Index], vectors: int, shared: bool = False
+) -> Right:
+    """If its words are `shared`, each holds two vectors in bfloat16."""
+    if shared:
+        words = from_panel(code, panel, depth, -(-vectors // 2))
+        return lambda vector, at: halves.widened(words(vector // 2, at), vector % 2 == 1)
     return lambda vector, at: code.load(
         code.address(panel, (flattened(at, depth) * vectors + vector) * code.lanes), code.vector
     )
@@ -293,9 +321,10 @@ def sweep_packed(
     prefetch: Prefetch | None,
     ending: Ending = Ending.IN_REGISTERS,
 ) -> None:
-    """`count` rows of `row_size`, prepared if the tile is paired, times a packed panel."""
+    """`count` rows of `row_size`, prepared for the tile, times a packed panel."""
     lanes, pitch = code.lanes, tile.row_size(depth)
-    right = from_panel(code, panel, [depth], vectors)
+    right = from_panel(code, panel, [depth], vectors, tile.halved is Halved.WEIGHTS)
+    dots = tile.halved is Halved.BOTH
     threes = depth // (3 * lanes) if tile.paired else 0
     done = 3 * lanes * threes
 
@@ -341,10 +370,11 @@ def sweep_packed(
                 code,
                 totals,
                 first,
-                [depth - done],
+                [halves.words_for(depth, lanes) if dots else depth - done],
                 lambda row, at: element(row, done + at[0]),
                 lambda vector, at: right(vector, [done + at[0]]),
                 prefetch,
+                halves.dot_plus if dots else Value.times_plus,
             )
 
     def rescaled(row: Index, totals: list[Value]) -> None:

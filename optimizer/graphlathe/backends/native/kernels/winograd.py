@@ -268,8 +268,7 @@ class _Kernel:
             number = flattened([group, panel, point], [self.groups, self.panels, self.points])
             weights = code.address(code.pointer(self.weights), number * self.size)
             expected = min(tuned(self.count) // (2 - self.plan.by_columns), self.block)
-            counts = rounded_up(count, tile.height), -(-expected // tile.height)
-            prefetch = Prefetch(code, weights.offset(self.size), *counts)
+            prefetch = Prefetch(code, weights.offset(self.size), tile, count, expected)
 
             def keep(row: Index, totals: list[Value]) -> None:
                 for at, total in enumerate(totals):

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 from graphlathe.backends.native.code.targets import InstructionSet, has_spare_adders
+from graphlathe.backends.native.kernels.halves import words_for
 from graphlathe.backends.native.kernels.product import Tiling
-from graphlathe.backends.native.kernels.tile import Tile
+from graphlathe.backends.native.kernels.tile import Halved, Tile
 from graphlathe.backends.native.kernels.window import Sliding, tile_width
 from graphlathe.backends.native.kernels.winograd import Filtering, in_phases
 
@@ -57,6 +58,8 @@ class Shape:
     # How many elements of a row lie side by side, if not all.
     run: int | None = None
     plane: Plane | None = None
+    # Whether the right side is known when it is built.
+    fixed: bool = True
 
 
 @cache
@@ -74,7 +77,7 @@ def _method(option: Option) -> tuple[object, ...]:
         return ()
     if isinstance(option, Filtering):
         return option.sides, option.tile.paired
-    return option.packs, option.tile.paired, option.by_columns
+    return option.packs, option.tile.paired, option.tile.halved, option.by_columns
 
 
 def _tiles(
@@ -101,9 +104,21 @@ def _tiles(
                 yield Tile(height, vectors, isa.lanes, paired)
 
 
+def _product_tiles(shape: Shape, isa: InstructionSet) -> Iterator[Tile]:
+    regroups = shape.regroups and shape.packable
+    for tile in _tiles(isa, shape.rows, shape.depth, shape.columns, regroups):
+        yield tile
+        if isa.halves and shape.regroups and shape.fixed and not tile.paired:
+            if tile.vectors % 2 == 0:
+                yield replace(tile, halved=Halved.WEIGHTS)
+            if isa.half_dots and shape.packable:
+                yield replace(tile, halved=Halved.BOTH)
+
+
 def _cycles(tile: Tile, rows: int, depth: int, columns: int) -> float:
     """Of one thread's products, with their weights at hand."""
     needed, total = -(-columns // tile.lanes), 0.0
+    depth = words_for(depth, tile.lanes) if tile.halved is Halved.BOTH else depth
     paired = depth // 48 * 48 * tile.paired
     for vectors, panels in ((tile.vectors, needed // tile.vectors), (needed % tile.vectors, 1)):
         for height, count in ((tile.height, rows // tile.height), (rows % tile.height, 1)):
@@ -132,15 +147,17 @@ def _shares(rows: int, unit: int, panels: int, threads: int, by_columns: bool) -
 def costed(shape: Shape, isa: InstructionSet, threads: int) -> Iterator[tuple[float, Option]]:
     along, across = -(-shape.depth // isa.lanes), -(-shape.columns // isa.lanes)
     for by_columns in (False, True)[: 1 + (threads > 1)]:
-        for tile in _tiles(
-            isa, shape.rows, shape.depth, shape.columns, shape.regroups and shape.packable
-        ):
+        for tile in _product_tiles(shape, isa):
+            dots = tile.halved is Halved.BOTH
             panels = shape.batches * -(-across // tile.vectors)
             rows, share = _shares(shape.rows, tile.height, panels, threads, by_columns)
-            for packs in [True] * shape.packable + [False] * (not tile.paired):
+            for packs in [True] * shape.packable + [False] * (not tile.paired and not dots):
                 products = _cycles(tile, rows, shape.depth, shape.columns) * share
                 weights = _WEIGHT * shape.depth * across * share
-                copies = _COPY * (packs or 2 * (not shape.stored)) + _PREPARE * tile.paired
+                weights /= 1 + (tile.halved is not Halved.NOTHING)
+                copies = _COPY * (packs or 2 * (not shape.stored)) + _PREPARE * (
+                    tile.paired or dots
+                )
                 reading = rows * (
                     along * (copies + by_columns * _COPY) + _ROW * tile.paired + 4 * packs
                 )

@@ -77,7 +77,13 @@ def _matmul(state: State, node: Node, x: Tensor, y: Tensor) -> Any:
         and x.count == count * height * depth
     )
     known = choices.Shape(
-        tuned(count), tuned(height), tuned(depth), tuned(columns), x.is_stored, fixed and fits
+        tuned(count),
+        tuned(height),
+        tuned(depth),
+        tuned(columns),
+        x.is_stored,
+        fixed and fits,
+        fixed=fixed,
     )
     site, tiling = choose(state, node, known)
     x = x if tiling.packs else state.stored(x)
