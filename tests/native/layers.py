@@ -30,7 +30,7 @@ def convolution(draw):
 
 
 def filtering(draw):
-    inputs, outputs, taps = draw.choice(WIDTHS[4:]), draw.choice(WIDTHS), draw.choice([3, 3, 5])
+    inputs, outputs, taps = draw.choice(WIDTHS[4:]), draw.choice(WIDTHS), draw.choice([3, 3, 5, 7, 11])
     layer = nn.Conv2d(inputs, outputs, taps, padding="same", dilation=draw.choice([1, 1, 2]))
     x = _image(draw, inputs, [draw.randint(1, 15), draw.randint(2, 15)])
     return nn.Sequential(layer, draw.choice(ENDINGS)()), [x]
@@ -44,13 +44,13 @@ def grouped(draw):
 
 
 def strided(draw):
-    rank, inputs, taps = draw.choice([1, 2]), draw.choice(WIDTHS[4:8]), draw.choice([3, 4, 7])
+    rank, inputs, taps = draw.choice([1, 2]), draw.choice(WIDTHS[4:8]), draw.choice([3, 4, 7, 13])
     kind, stride = (
         getattr(nn, f"Conv{rank}d"),
         draw.sample([draw.choice([2, 2, 3, 5]), 1][:rank], rank),
     )
     layer = kind(inputs, draw.choice(WIDTHS), taps, stride, draw.randint(0, 2))
-    return layer, [_image(draw, inputs, [draw.randint(7, 40 // rank) for _ in range(rank)])]
+    return layer, [_image(draw, inputs, [draw.randint(13, 40 // rank) for _ in range(rank)])]
 
 
 def depthwise(draw):

@@ -65,6 +65,8 @@ class Step:
     # Threads divide the rows, in multiples of this, unless they are to divide the columns first.
     row_unit: int = 1
     by_columns: bool = False
+    # Whether each column reads only the same one of the step before it.
+    follows_columns: bool = False
     module: str = ""
     # What it is an instance of, if timing chooses how it is done.
     site: str | None = None

@@ -178,6 +178,7 @@ def window(spec: Window, lanes: int, registers: int, sink: Sink) -> Step:
         work=rows * results * blocks * (taps + 8),
         pitch=results * tuned(channels),
         reads=_lines_read(spec),
+        follows_columns=spec.groups != 1,
     )
 
 

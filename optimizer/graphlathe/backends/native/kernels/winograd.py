@@ -1,10 +1,11 @@
 """Convolutions by Winograd's minimal filtering, with both transforms in the kernel.
 
 A block of tiles is transformed into memory that stays in the cache, multiplied point by point for
-one panel of output channels, and transformed back. A strided convolution is taken as a stride-1 one
-with fewer taps, whose channels are those of all the pixels in a stride: its phases.
+one panel of output channels, and transformed back. A strided or a long kernel is taken as a short
+stride-1 one, whose channels are those of several pixels: its phases.
 """
 
+from typing import NamedTuple
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ _POINTS = {
 }
 # In floats, for a block's transformed tiles and products.
 _BLOCK = 2**17
+# A kernel with more taps along an axis is cut into pieces, since it would leave a tile no results.
+_LONGEST, _PIECE = 5, 4
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,22 @@ class Convolution:
         return self.weights.shape[-1]
 
 
-def in_phases(taps: Sequence[int], stride: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The taps that are left, and the phases."""
-    pairs = list(zip(taps, stride, strict=True))
-    return [-(-k // step) for k, step in pairs], [min(pair) for pair in pairs]
+class Folding(NamedTuple):
+    """A kernel's taps along one axis, as [pieces, taps, places in a stride]."""
+
+    pieces: int
+    taps: int
+    places: int
+
+    @classmethod
+    def of(cls, taps: int, stride: int) -> "Folding":
+        left = -(-taps // stride)
+        pieces = -(-left // _PIECE) if left > _LONGEST else 1
+        return cls(pieces, -(-left // pieces), min(taps, stride))
+
+    @property
+    def phases(self) -> int:
+        return self.pieces * self.places
 
 
 @dataclass(frozen=True)
@@ -153,8 +168,9 @@ def winograd(spec: Convolution, plan: Filtering, sink: Sink) -> Step:
 class _Kernel:
     def __init__(self, spec: Convolution, plan: Filtering, sink: Sink) -> None:
         self.spec, self.plan, self.sink, self.tile = spec, plan, sink, plan.tile
-        self.taps, self.phases = in_phases(spec.weights.shape[1:3], spec.stride)
-        self.matrices = [_matrices(*pair) for pair in zip(plan.sides, self.taps, strict=True)]
+        self.folds = list(map(Folding.of, spec.weights.shape[1:3], spec.stride))
+        self.phases = [fold.phases for fold in self.folds]
+        self.matrices = [_matrices(n, fold.taps) for n, fold in zip(plan.sides, self.folds, strict=True)]
         self.spans = [len(into) for into, _, _ in self.matrices]
         self.points = self.spans[0] * self.spans[1]
         batch, _, _, self.groups, channels = spec.image.shape
@@ -179,10 +195,10 @@ class _Kernel:
     def _packed(self) -> torch.Tensor:
         down, across = (torch.from_numpy(kernel) for _, kernel, _ in self.matrices)
         weights = self.spec.weights
-        for axis, taps, phases in zip((2, 1), self.taps[::-1], self.phases[::-1], strict=True):
-            lacking = [0, 0] * (4 - axis) + [0, taps * phases - weights.shape[axis]]
-            weights = torch.nn.functional.pad(weights, lacking).unflatten(axis, (taps, phases))
-            weights = weights.movedim(axis + 1, 3).flatten(3, 4)
+        for axis, fold in zip((2, 1), self.folds[::-1], strict=True):
+            lacking = [0, 0] * (4 - axis) + [0, math.prod(fold) - weights.shape[axis]]
+            weights = torch.nn.functional.pad(weights, lacking).unflatten(axis, fold)
+            weights = weights.movedim((axis, axis + 2), (3, 4)).flatten(3, 5)
         at_points = torch.kron(down, across) @ weights.double().flatten(1, 2).flatten(2)
         return self.tile.packed(at_points.float().unflatten(2, weights.shape[3:])).transpose(1, 2)
 
@@ -228,15 +244,18 @@ class _Kernel:
         spec, (batch, top, left) = self.spec, corner
         (tall, wide), lanes = self.spans, code.lanes
         halfway = code.on_stack(code.vector, self.points)
-        row, column_at = unflattened(phase, self.phases)
+        phases = unflattened(phase, self.phases)
+
+        def position(axis: int, first: Index, point: Index) -> Index:
+            fold = self.folds[axis]
+            piece, within_stride = unflattened(phases[axis], [fold.pieces, fold.places])
+            step = first + (piece * fold.taps + point) * spec.dilation[axis]
+            return step * spec.stride[axis] + within_stride - spec.padding[axis]
+
         with code.each(0, tall) as down:
-            y, pixels = (top + down * spec.dilation[0]) * spec.stride[0] + row - spec.padding[0], []
+            y, pixels = position(0, top, down), []
             for across in range(wide):
-                x = (
-                    (left + across * spec.dilation[1]) * spec.stride[1]
-                    + column_at
-                    - spec.padding[1]
-                )
+                x = position(1, left, across)
                 pixel = within(
                     x, spec.image.shape[2], spec.image[batch, y, x, group, run], number(0)
                 )

@@ -11,7 +11,7 @@ from graphlathe.backends.native.kernels.halves import words_for
 from graphlathe.backends.native.kernels.product import Tiling
 from graphlathe.backends.native.kernels.tile import Halved, Tile
 from graphlathe.backends.native.kernels.window import Sliding, tile_width
-from graphlathe.backends.native.kernels.winograd import Filtering, in_phases
+from graphlathe.backends.native.kernels.winograd import Filtering, Folding
 
 _MOST_OPTIONS = 6
 # What is expected to take this much longer than the best is not worth timing.
@@ -203,7 +203,8 @@ def _filterings(
     # With a stride along both axes, the weights grow over tenfold and cost more than is saved.
     if any(min(pair) > 1 for pair in (plane.stride, *zip(plane.stride, dilation, strict=True))):
         return
-    taps, phases = in_phases(plane.taps, plane.stride)
+    folds = list(map(Folding.of, plane.taps, plane.stride))
+    taps, phases = [fold.taps for fold in folds], [fold.phases for fold in folds]
     depth = shape.depth // math.prod(plane.taps) * math.prod(phases)
     images = shape.rows // max(math.prod(results), 1)
     along, across = -(-depth // isa.lanes), -(-shape.columns // isa.lanes)
@@ -212,7 +213,7 @@ def _filterings(
             max(1, min(side, _MOST_POINTS + 1 - k, n)) if k > 1 else 1
             for k, n in zip(taps, results, strict=True)
         )
-        if max(sides) != side or max(taps) > _MOST_POINTS:
+        if max(sides) != side:
             continue
         points = math.prod(m + k - 1 for m, k in zip(sides, taps, strict=True))
         count = images * math.prod(

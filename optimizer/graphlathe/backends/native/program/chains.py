@@ -5,6 +5,7 @@ rows that it lacks, in memory of that thread which stays in the cache. Rows that
 too are moved to the front of that memory.
 """
 
+from itertools import pairwise
 from collections import Counter
 from collections.abc import Sequence
 
@@ -19,6 +20,9 @@ _LARGE, _BAND, _WEIGHTS = 2**16, 2**15, 2**17
 
 
 def chained(steps: Sequence[Step], isa: InstructionSet, threads: int) -> list[Step]:
+    for maker, reader in pairwise(steps):
+        # Each thread then reads the channels that it has just written.
+        reader.by_columns |= reader.follows_columns and maker.by_columns
     uses = Counter(buffer for step in steps for buffer in kernel_of(step, isa).buffers)
     chains: list[list[Step]] = []
     for step in steps:
@@ -26,6 +30,7 @@ def chained(steps: Sequence[Step], isa: InstructionSet, threads: int) -> list[St
         if (
             link in step.reads
             and uses[link] == 2
+            and not (chains[-1][-1].by_columns and step.follows_columns)
             and tuned(link.count) > _LARGE * threads
             and _weights([*chains[-1], step], isa) <= _WEIGHTS
         ):
