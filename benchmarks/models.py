@@ -185,8 +185,52 @@ THIRD: dict[str, Builder] = {
     "albert": _transformer("AlbertModel", "AlbertConfig", **_NARROW, intermediate_size=1024),
     "bart": _transformer("BartModel", "BartConfig", **_BART),
 }
+
+
+class _Flow(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        from torchvision.models.optical_flow import raft_small
+
+        self.model = raft_small()
+
+    def forward(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        return self.model(first, second, num_flow_updates=3)[-1]
+
+
+def _pyramid() -> zoo.Example:
+    import transformers
+
+    stages = {"depths": [1, 1, 2, 1], "hidden_sizes": [48, 96, 192, 384]}
+    backbone = transformers.ConvNextV2Config(**stages, out_indices=[1, 2, 3, 4])
+    head = {"hidden_size": 96, "use_auxiliary_head": False, "num_labels": 19}
+    config = transformers.UperNetConfig(backbone_config=backbone, **head)
+    return FirstOutput(transformers.UperNetForSemanticSegmentation(config)), image()
+
+
+_DECODER = {**_NARROW, "use_cache": False, "vocab_size": 20000}
+FOURTH: dict[str, Builder] = {
+    "mobileone_s1": from_timm("mobileone_s1"),
+    "dpn68": from_timm("dpn68"),
+    "twins_svt_small": from_timm("twins_svt_small"),
+    "caformer_s18": from_timm("caformer_s18"),
+    "upernet": _pyramid,
+    "raft_small": lambda: (_Flow(), (*image(128), *image(128))),
+    "sew": _transformer("SEWModel", "SEWConfig", _speech, **_NARROW, intermediate_size=1024),
+    "squeezebert": _transformer(
+        "SqueezeBertModel",
+        "SqueezeBertConfig",
+        **_NARROW,
+        embedding_size=256,
+        intermediate_size=1024,
+    ),
+    "gemma2": _transformer(
+        "Gemma2Model", "Gemma2Config", **_DECODER, head_dim=64, intermediate_size=1024
+    ),
+    "olmo2": _transformer("Olmo2Model", "Olmo2Config", **_DECODER, intermediate_size=1024),
+}
 # Each round of tuning begins with ten models that the project had never run.
-FRESH = {"unseen": UNSEEN, "second": SECOND, "third": THIRD}
+FRESH = {"unseen": UNSEEN, "second": SECOND, "third": THIRD, "fourth": FOURTH}
 MODELS = {name: make for each in (zoo.MODELS, *FRESH.values()) for name, make in each.items()}
 
 

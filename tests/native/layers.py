@@ -30,7 +30,11 @@ def convolution(draw):
 
 
 def filtering(draw):
-    inputs, outputs, taps = draw.choice(WIDTHS[4:]), draw.choice(WIDTHS), draw.choice([3, 3, 5, 7, 11])
+    inputs, outputs, taps = (
+        draw.choice(WIDTHS[4:]),
+        draw.choice(WIDTHS),
+        draw.choice([3, 3, 5, 7, 11]),
+    )
     layer = nn.Conv2d(inputs, outputs, taps, padding="same", dilation=draw.choice([1, 1, 2]))
     x = _image(draw, inputs, [draw.randint(1, 15), draw.randint(2, 15)])
     return nn.Sequential(layer, draw.choice(ENDINGS)()), [x]

@@ -5,11 +5,11 @@ one panel of output channels, and transformed back. A strided or a long kernel i
 stride-1 one, whose channels are those of several pixels: its phases.
 """
 
-from typing import NamedTuple
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -170,7 +170,9 @@ class _Kernel:
         self.spec, self.plan, self.sink, self.tile = spec, plan, sink, plan.tile
         self.folds = list(map(Folding.of, spec.weights.shape[1:3], spec.stride))
         self.phases = [fold.phases for fold in self.folds]
-        self.matrices = [_matrices(n, fold.taps) for n, fold in zip(plan.sides, self.folds, strict=True)]
+        self.matrices = [
+            _matrices(n, fold.taps) for n, fold in zip(plan.sides, self.folds, strict=True)
+        ]
         self.spans = [len(into) for into, _, _ in self.matrices]
         self.points = self.spans[0] * self.spans[1]
         batch, _, _, self.groups, channels = spec.image.shape

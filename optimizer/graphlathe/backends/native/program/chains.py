@@ -5,9 +5,9 @@ rows that it lacks, in memory of that thread which stays in the cache. Rows that
 too are moved to the front of that memory.
 """
 
-from itertools import pairwise
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 from graphlathe.backends.native.code.targets import InstructionSet
 from graphlathe.backends.native.code.values import I64, POINTER, Value
