@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each process would otherwise compile the converter's modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -33,3 +34,12 @@ def operators_listed_once():
     from tests.support import list_operators_once
 
     list_operators_once()
+
+
+def pytest_collection_finish():
+    """Every full collection would otherwise walk all that the tests have imported."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()

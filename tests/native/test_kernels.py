@@ -48,10 +48,12 @@ def test_a_paired_product_keeps_each_row_and_column_exact(tmp_path, any_option):
         torch.testing.assert_close(got[~finite], right[~finite].float(), equal_nan=True)
 
 
-@pytest.mark.parametrize("batch", [1, 3])
-def test_a_wide_tensor_between_neighbours_is_never_whole(batch, tmp_path):
-    middle = nn.Conv2d(96, 96, 3, 2, 1, groups=96)
-    block = nn.Sequential(nn.Conv2d(16, 96, 1), nn.ReLU6(), middle, nn.SiLU(), nn.Conv2d(96, 24, 1))
+@pytest.mark.parametrize(("batch", "wide"), [(1, 96), (3, 96), (2, 128)])
+def test_a_wide_tensor_between_neighbours_is_never_whole(batch, wide, tmp_path):
+    middle = nn.Conv2d(wide, wide, 3, 2, 1, groups=wide)
+    block = nn.Sequential(
+        nn.Conv2d(16, wide, 1), nn.ReLU6(), middle, nn.SiLU(), nn.Conv2d(wide, 24, 1)
+    )
     x = torch.randn(batch, 16, 111, 97).contiguous(memory_format=torch.channels_last)
     built = Built(torch.export.export(block, (x,)), tmp_path)
     assert any(name.startswith("depth-first") for name in built.kernels)
@@ -132,3 +134,19 @@ def test_uneven_zero_padding_is_not_copied(method, tmp_path, any_option):
     built = Built(torch.export.export(module, (x,)), tmp_path)
     assert_as_exact_as_eager(built.from_c(x), module, [x])
     assert built.kernels[0] == "depthwise"
+
+
+def test_rows_with_gaps_are_read_right_by_every_kind_of_reader(tmp_path):
+    def readers(s, x):
+        y = s.a(x).relu()
+        joined = torch.cat([s.b(y), s.c(y)], 1)
+        heads = s.d(y.flatten(2).mT).unflatten(2, (3, 4, 32)).permute(2, 0, 3, 1, 4)
+        pooled = F.max_pool2d(joined, 2)
+        return pooled, joined.sum(1), F.scaled_dot_product_attention(*heads), y.mT.flatten(1) * 2
+
+    layers = {"b": nn.Conv2d(128, 128, 3, padding=1), "c": nn.Conv2d(128, 128, 5, 1, 2, groups=128)}
+    module = Net(readers, a=nn.Conv2d(16, 128, 1), d=nn.Linear(128, 384), **layers)
+    x = torch.randn(2, 16, 6, 7)
+    built = Built(torch.export.export(module, (x,)), tmp_path)
+    assert str(4 * 2 * 6 * 7 * (128 + 16)) in (tmp_path / "plan.txt").read_text()
+    assert_as_exact_as_eager(built.from_c(x), module, [x])

@@ -4,7 +4,6 @@ That suits pooling, and convolutions that read few channels for each result: dep
 with narrow groups, and a network's first.
 """
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -191,7 +190,8 @@ def _lines_read(spec: Window) -> dict[Buffer, Reach]:
     offset = Place.dense(loads[0][0], image.shape, range(4)).offset(
         [c.index for c in image.counters]
     )
-    line, tall = tuned(math.prod(image.shape[2:])), (spec.taps[0] - 1) * spec.dilation[0] + 1
+    line = tuned(image.shape[2] * (image.shape[3] + loads[0][0].gap))
+    tall = (spec.taps[0] - 1) * spec.dilation[0] + 1
 
     def start_of(row: Value, down: int) -> Value:
         y = row % results * spec.stride[0] + (down - spec.padding[0])

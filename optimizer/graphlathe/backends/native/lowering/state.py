@@ -199,9 +199,10 @@ class State:
         )
         return self._weights[key]
 
-    def allocate(self, shape: Indices, kind: Type, order: Sequence[int]) -> Place:
+    def allocate(self, shape: Indices, kind: Type, order: Sequence[int], gap: int = 0) -> Place:
         name = self.node.name if self.node else "copy"
-        return Place.dense(Buffer(name, kind, math.prod(shape)), shape, order)
+        count = math.prod(size + gap * (axis == order[-1]) for axis, size in enumerate(shape))
+        return Place.dense(Buffer(name, kind, count, gap=gap), shape, order)
 
     def compute(self, tensor: Tensor, place: Place) -> Tensor:
         if tensor.count != 0:

@@ -27,6 +27,7 @@ from graphlathe.backends.native.lowering import (
 )
 from graphlathe.backends.native.lowering.codes import rounded_by_rows
 from graphlathe.backends.native.lowering.epilogues import can_end, can_follow, epilogues, followed
+from graphlathe.backends.native.lowering.gaps import gap_for
 from graphlathe.backends.native.lowering.state import LOWERINGS, TYPES, Pending, State
 from graphlathe.backends.native.tensors.expressions import Buffer
 from graphlathe.backends.native.tensors.indices import Counter, stride_of, tuned
@@ -263,7 +264,10 @@ class _Walk(State):
         own = Place.dense(place.buffer, pending.shape, pending.order)
         in_order = place.offset(followed(self, followers, at)) == own.offset(at)
         if step.pitch and in_order and place.buffer.home == "arena" and result.type == F32:
-            step.fills = place.buffer if place.buffer.count == result.count else None
+            row = pending.shape[pending.axis]
+            if place.buffer.count * row == result.count * (row + place.buffer.gap):
+                step.fills = place.buffer
+                step.pitch += step.pitch // tuned(row) * place.buffer.gap
         for buffer, _ in result.sample.loads():
             step.reads.pop(buffer, None)
         self.add(step)
@@ -290,7 +294,8 @@ class _Walk(State):
             wanted = self._part(whole, self._places[whole], operand(whole).index(node))
         fastest = next((axis for axis in reversed(order) if tensor.shape[axis] != 1), None)
         if wanted is None or (fastest is not None and wanted.strides[fastest] != 1):
-            wanted = self.allocate(tensor.shape, tensor.type, order)
+            gap = gap_for(node, tensor, order[-1]) if order else 0
+            wanted = self.allocate(tensor.shape, tensor.type, order, gap)
         self._places[node] = wanted
         return wanted
 

@@ -33,6 +33,8 @@ class Buffer:
     home: str = "arena"
     # Which input or output it is.
     place: int = 0
+    # The unused elements after each row, which `count` includes.
+    gap: int = 0
     # Gives a weight's tensor.
     data: Callable[[], Any] | None = field(default=None, repr=False)
 

@@ -127,10 +127,11 @@ class Place:
 
     @classmethod
     def dense(cls, buffer: Buffer, shape: Indices, order: Sequence[int]) -> "Place":
+        """But for the buffer's gaps."""
         strides: list[Index] = [0] * len(shape)
         step: Index = 1
-        for axis in reversed(order):
-            strides[axis], step = step, step * shape[axis]
+        for number, axis in enumerate(reversed(order)):
+            strides[axis], step = step, step * shape[axis] + buffer.gap * (number == 0)
         return cls(buffer, tuple(shape), tuple(strides))
 
     def offset(self, indices: Indices) -> Index:
