@@ -24,7 +24,8 @@ import torch
 
 import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
-from benchmarks.models import FRESH, MODELS, ZOO, exported
+from benchmarks.fresh import FRESH
+from benchmarks.models import MODELS, ZOO, exported
 from benchmarks.rivals import DTYPES, flat_program, rivals
 from graphlathe.archive.reader import read
 from graphlathe.checking.compare import relative_error

@@ -1,6 +1,6 @@
 """The default result against the uploaded program, in a fresh process with stock torch.
 
-    python -m benchmarks.speed [--batch N] [--unseen] [NAME ...]
+    python -m benchmarks.speed [--batch N] [MODEL or SET ...]
 
 glibc hands large freed blocks back to the system, and eager PyTorch then pays page faults for
 them at every call. That costs the upload more than the result, so both are timed a second time
@@ -19,7 +19,8 @@ import torch
 
 import graphlathe
 from benchmarks.common import print_columns, print_header, print_row
-from benchmarks.models import UNSEEN, ZOO, exported
+from benchmarks.fresh import FRESH
+from benchmarks.models import ZOO, exported
 from graphlathe.report import Timing
 from graphlathe.timing.measure import interleave, paired
 
@@ -34,15 +35,14 @@ def timings(upload: Path, result: Path) -> tuple[Timing, Timing]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*")
+    parser.add_argument("names", nargs="*", default=ZOO)
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--unseen", action="store_true", help="the ten models not tuned on")
     options = parser.parse_args()
     print_header()
     columns = ["Uploaded ms", "Result ms", "Speed-up (95%)", "Memory kept", "Error", "Job s"]
     print_columns(["Model", *columns])
     ratios = []
-    for name in options.names or (UNSEEN if options.unseen else ZOO):
+    for name in (each for given in options.names for each in FRESH.get(given, [given])):
         source = exported(name, options.batch)
         with tempfile.TemporaryDirectory() as folder:
             result = graphlathe.optimize(source, Path(folder, "result.pt2"))
