@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from graphlathe.backends.native.code.targets import SETS, of_this_cpu
+from graphlathe.backends.native.kernels.product import Tiling
+from graphlathe.backends.native.kernels.tile import Tile
+from graphlathe.backends.native.lowering import choices
 from tests.engine.harness import Net
 from tests.native.layers import SideBySide, grouped, strided
 from tests.native.support import Built, assert_as_exact_as_eager
@@ -150,3 +153,15 @@ def test_rows_with_gaps_are_read_right_by_every_kind_of_reader(tmp_path):
     built = Built(torch.export.export(module, (x,)), tmp_path)
     assert str(4 * 2 * 6 * 7 * (128 + 16)) in (tmp_path / "plan.txt").read_text()
     assert_as_exact_as_eager(built.from_c(x), module, [x])
+
+
+def test_paired_products_hold_on_every_cpu(tmp_path, monkeypatch):
+    """They are chosen only with AVX-512, and are written for any vectors."""
+    paired = Tiling(Tile(3, 2, of_this_cpu().lanes, paired=True), packs=True)
+    monkeypatch.setattr(choices, "options", lambda *_: [paired])
+    layer, x = nn.Linear(100, 40), torch.randn(7, 100).relu()
+    x[1], x[2, 5] = 0, 1e6
+    built = Built(torch.export.export(layer, (x,)), tmp_path)
+    assert "paired" in built.kernels[0]
+    with torch.no_grad():
+        torch.testing.assert_close(built.from_c(x)[0], layer(x), rtol=1e-5, atol=1e-5)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from operator import or_
 
 import numpy as np
 
@@ -13,6 +14,9 @@ _LN2 = math.log(2)
 _TAIL = 7.0
 # Adding this rounds to a whole number, and leaves that in the low bits as a float's exponent.
 _SHIFT = 1.5 * 2**23 + 127
+# Pi / 2 as the sum of three floats, which is exact enough up to this angle.
+_QUARTER_TURN = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
+_FURTHEST_ANGLE = 2.0**16
 
 
 @cache
@@ -137,6 +141,40 @@ def erf(x: Value) -> Value:
     far = _tail((abs(x) * 2**0.5).at_most(_TAIL)).times_plus(-2, 1)
     near = x * _polynomial(x * x, _fit(_erf_rest, 0, 0.64, 5))
     return (abs(x) < 0.8).choose(near, x.code.intrinsic("copysign", far, x))
+
+
+def _sine_rest(square: float) -> tuple[float, float]:
+    return (math.sin(square**0.5) / square**0.5 - 1) / square, square
+
+
+def _cosine_rest(square: float) -> tuple[float, float]:
+    return (math.cos(square**0.5) - 1) / square, square
+
+
+def _sine(x: Value, quarters: int, name: str) -> Value:
+    """Of x plus so many quarter turns."""
+    code, shifted = x.code, x.times_plus(2 / math.pi, 1.5 * 2**23)
+    turns, rest = shifted - 1.5 * 2**23, x
+    for part in _QUARTER_TURN:
+        rest = turns.times_plus(-part, rest)
+    square, quadrant = rest * rest, shifted.bits_as(I32) + quarters
+    odd = rest * _polynomial(square, [*_fit(_sine_rest, 0, 0.63, 2), 1])
+    even = _polynomial(square, [*_fit(_cosine_rest, 0, 0.63, 3), 1])
+    near = (quadrant & 1).equals(0).choose(odd, even).bits_as(I32) ^ (quadrant & 2) << 30
+    result = near.bits_as(F32)
+    found = code.variable(result if quarters else x.equals(0).choose(x, result), x.type)
+    far = abs(x) > _FURTHEST_ANGLE
+    with code.when(across_lanes(far, or_) if x.type.lanes > 1 else far):
+        found.value = far.choose(from_the_c_library(name, x), found.value)
+    return found.value
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0, "sinf")
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1, "cosf")
 
 
 def from_the_c_library(name: str, *given: Value) -> Value:

@@ -1,9 +1,4 @@
-"""The innermost product: a few rows by a few vectors, summed in registers.
-
-The paired form is Winograd's inner product, a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1.
-The last two terms belong to a row and to a column, so they are nearly free. With two of every three
-products made this way, it also uses the adders that some cores have beside their multipliers.
-"""
+"""The innermost product: a few rows by a few vectors, summed in registers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,15 +7,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import reduce
 from itertools import product
-from operator import add, or_
+from operator import or_
 
 import torch
 
-from graphlathe.backends.native.code import maths
 from graphlathe.backends.native.code.builder import Variable
 from graphlathe.backends.native.code.targets import InstructionSet
 from graphlathe.backends.native.code.values import F32, I8, I32, Value
-from graphlathe.backends.native.kernels import halves
+from graphlathe.backends.native.kernels import halves, pairs
 from graphlathe.backends.native.kernels.writer import Writer
 from graphlathe.backends.native.tensors.indices import Index, flattened, rounded_up, smaller, tuned
 from graphlathe.backends.native.tensors.tensor import Indices
@@ -33,10 +27,6 @@ Finish = Callable[[Index, list[Value]], None]
 _UNROLLED_PRODUCTS = 96
 # So many long chains keep a core busy.
 CHAINS = 6
-# A paired row is followed by its scale, its sum of a0 a1, and whether it needs plain products.
-_SCALE, _CORRECTION, _UNEVEN = range(3)
-# The error follows a row's largest elements, so most must be within this of its root mean square.
-_SMALLEST = 2**-8
 
 
 class Ending(Enum):
@@ -62,7 +52,7 @@ class Tile:
     @classmethod
     def tallest(cls, isa: InstructionSet, vectors: int, paired: bool = False) -> "Tile":
         spare = isa.registers - (3 * vectors + 5 if paired else vectors + 1)
-        return cls(min(spare // vectors, 8 if paired else 14), vectors, isa.lanes, paired)
+        return cls(min(max(spare // vectors, 1), 8 if paired else 14), vectors, isa.lanes, paired)
 
     @property
     def width(self) -> int:
@@ -91,7 +81,7 @@ class Tile:
             words = Tile(self.height, self.vectors // (2 - both), self.lanes)
             return words.packed(halves.in_words(weights, -1 - both, self.lanes))
         weights = weights.float() if weights.is_floating_point() else weights
-        weights = self._paired_weights(weights) if self.paired else weights
+        weights = pairs.in_threes(weights, self.lanes) if self.paired else weights
         *outer, depth, columns = weights.shape
         panels = weights.new_zeros(*outer, -(-columns // self.width), depth * self.width)
         whole = columns // self.width
@@ -103,73 +93,12 @@ class Tile:
             last[..., :rest] = weights[..., -rest:]
         return panels
 
-    def _paired_weights(self, weights: torch.Tensor) -> torch.Tensor:
-        """Each column at unit size, in threes; then its sum of b0 b1, and its scale."""
-        depth = weights.shape[-2]
-        scale = torch.linalg.vector_norm(weights, dim=-2, keepdim=True, dtype=torch.float64)
-        scale = (scale / math.sqrt(depth)).float()
-        unit = (weights / scale.where(scale > 0, 1)).float()
-        whole = depth // (3 * self.lanes) * 3 * self.lanes
-        threes = unit[..., :whole, :].unflatten(-2, (-1, 3, self.lanes))
-        # As in the rows, so that the sum of a0 a1 does not grow after a ReLU.
-        threes[..., 0, 1::2, :] *= -1
-        both = (threes[..., 0, :, :] * threes[..., 1, :, :]).sum((-2, -3), dtype=torch.float64)
-        ordered = threes.transpose(-2, -3).flatten(-4, -2)
-        return torch.cat([ordered, unit[..., whole:, :], both[..., None, :].float(), scale], -2)
-
     def prepare(self, code: Writer, row: Value, depth: int) -> None:
         """Change a packed row in place, to what this tile multiplies."""
         if self.halved is Halved.BOTH:
             halves.narrow_row(code, row, depth)
         elif self.paired:
-            self._to_unit_size(code, row, depth)
-
-    def _to_unit_size(self, code: Writer, row: Value, depth: int) -> None:
-        lanes, zero = self.lanes, code.value(0, code.vector)
-        threes, notes = depth // (3 * lanes), row.offset(self.row_size(depth) - lanes)
-
-        def each_three(body: Callable[[list[Index]], None]) -> None:
-            with code.each(0, threes) as three:
-                body([code.run((3 * three + at) * lanes, depth, full=True) for at in range(3)])
-            for at in range(3 * threes * lanes, depth, lanes):
-                body([code.run(at, depth)])
-
-        squares = [code.variable(zero) for _ in range(3)]
-
-        def add_squares(runs: list[Index]) -> None:
-            for run, total in zip(runs, squares, strict=False):
-                x = code.read(row, run)
-                total.value = x.times_plus(x, total.value)
-
-        each_three(add_squares)
-        mean = maths.across_lanes(reduce(add, (total.value for total in squares)), add) * (
-            1 / depth
-        )
-        in_range = (mean > 1e-30) & (mean < 1e30)
-        size = in_range.choose(code.intrinsic("sqrt", mean), 1)
-        factor = code.value(1 / size, code.vector)
-        signed = factor * code.listed([(-1) ** lane for lane in range(lanes)], F32)
-        both, balance = code.variable(zero), code.variable(0, I32 * lanes)
-
-        def rescale(runs: list[Index]) -> None:
-            factors = [signed, factor, factor] if len(runs) == 3 else [factor]
-            scaled = [code.read(row, run) * by for run, by in zip(runs, factors, strict=True)]
-            for run, x in zip(runs, scaled, strict=True):
-                code.write(row, run, x)
-            if len(runs) == 3:
-                both.value = scaled[0].times_plus(scaled[1], both.value)
-            # One up for each element that is not zero, and two down for each that is large.
-            for x in scaled:
-                count = x.differs(0).choose(balance.value + 1, balance.value)
-                balance.value = (abs(x) >= _SMALLEST).choose(count - 2, count)
-
-        each_three(rescale)
-        uneven = (maths.across_lanes(balance.value, add) > 0) | ~(in_range | mean.equals(0))
-        # A row of zeros gives exactly zero.
-        nothing = mean.equals(0) & ~uneven
-        code.store(notes.offset(_SCALE), nothing.choose(0, size))
-        code.store(notes.offset(_CORRECTION), maths.across_lanes(both.value, add))
-        code.store(notes.offset(_UNEVEN), uneven.to(I32))
+            pairs.to_unit_size(code, row, depth, row.offset(self.row_size(depth) - self.lanes))
 
 
 class Prefetch:
@@ -332,7 +261,7 @@ def sweep_packed(
         return code.load(code.address(rows, row * pitch + at), kind)  # type: ignore[arg-type]
 
     def note(row: Index, which: int) -> Value:
-        return element(row, pitch - lanes + which, I32 if which == _UNEVEN else F32)
+        return element(row, pitch - lanes + which, I32 if which == pairs.UNEVEN else F32)
 
     def in_threes(totals: list[list[Variable]], first: Index, paired: bool) -> None:
         fetch = prefetch.steps(3 * vectors * lanes) if prefetch and paired else lambda: None
@@ -357,13 +286,13 @@ def sweep_packed(
 
     def sums(totals: list[list[Variable]], first: Index) -> None:
         if threes:
-            uneven = reduce(or_, (note(first + down, _UNEVEN) for down in range(len(totals))))
+            uneven = reduce(or_, (note(first + down, pairs.UNEVEN) for down in range(len(totals))))
             with code.when(uneven.differs(0)):
                 in_threes(totals, first, paired=False)
             with code.when(uneven.equals(0)):
                 for down, row in enumerate(totals):
                     for vector, total in enumerate(row):
-                        total.value = -right(vector, [depth]) - note(first + down, _CORRECTION)
+                        total.value = -right(vector, [depth]) - note(first + down, pairs.CORRECTION)
                 in_threes(totals, first, paired=True)
         if done < depth:
             plain_sums(
@@ -378,7 +307,9 @@ def sweep_packed(
             )
 
     def rescaled(row: Index, totals: list[Value]) -> None:
-        finish(row, [x * right(v, [depth + 1]) * note(row, _SCALE) for v, x in enumerate(totals)])
+        finish(
+            row, [x * right(v, [depth + 1]) * note(row, pairs.SCALE) for v, x in enumerate(totals)]
+        )
 
     sweep(code, (0, count), heights, vectors, sums, rescaled if tile.paired else finish, ending)
 

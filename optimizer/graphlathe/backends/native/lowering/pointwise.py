@@ -138,7 +138,7 @@ def _floats_only(test: Callable[[Value], Value], otherwise: bool) -> Callable[[V
     return lambda x: test(x) if x.type.is_float else otherwise
 
 
-_IN_THE_C_LIBRARY = """sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh exp2 log2 log10
+_IN_THE_C_LIBRARY = """tan asin acos atan atan2 sinh cosh asinh acosh atanh exp2 log2 log10
     erfc hypot copysign"""
 # Each takes its operator's arguments, with tensors and numbers in the type of its result.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -186,6 +186,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("bitwise_or", "__or__", "logical_or"), operator.or_),
     **dict.fromkeys(("bitwise_xor", "__xor__", "logical_xor"), operator.xor),
     "logical_not": operator.invert,
+    "sin": maths.sin,
+    "cos": maths.cos,
     **{name: partial(maths.from_the_c_library, f"{name}f") for name in _IN_THE_C_LIBRARY.split()},
 }
 maths.SLOW.update(FUNCTIONS[name] for name in ("gelu", "elu", "softplus", "mish", "log_sigmoid"))

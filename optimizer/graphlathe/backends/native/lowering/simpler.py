@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from graphlathe.backends.native.lowering.codes import simplify_codes
+from graphlathe.backends.native.lowering.planes import flatten_volumes
 from graphlathe.ir.canonical import canonicalize
 from graphlathe.ir.graph import Graph, is_erased
 from graphlathe.ir.nodes import aten, is_pure, is_tensor, operand, short_name, tensors_in
@@ -16,7 +17,7 @@ from graphlathe.support.torch_private import OpOverload, decomposition_of
 
 log = logging.getLogger("graphlathe")
 _DEEPEST = 4
-# A recurrent layer over a long sequence is better left whole.
+# What would take more, such as a recurrence without a kernel, is better left whole.
 _MOST_NODES = 2000
 
 
@@ -25,6 +26,7 @@ def simplify_for(graph: Graph, refusal: Callable[[Node], str | None]) -> None:
     simplify_codes(graph)
     # A copy that asks for a memory order may be there for an operator that reads strides.
     canonicalize(graph, [node for node in graph.nodes if "memory_format" not in node.kwargs])
+    flatten_volumes(graph)
     for node in graph.nodes:
         if not is_erased(node) and node.op == "call_function" and refusal(node):
             graph.created = []

@@ -22,6 +22,7 @@ from graphlathe.backends.native.lowering import (
     layers,
     lookups,
     pointwise,
+    recurrences,
     reductions,
     views,
 )
@@ -52,7 +53,7 @@ from graphlathe.ir.nodes import (
 from graphlathe.support.strides import axis_order, is_dense
 
 # They register their lowerings.
-__all__ = ["convolutions", "images", "layers", "lookups", "pointwise", "reductions"]
+__all__ = ["convolutions", "images", "layers", "lookups", "pointwise", "recurrences", "reductions"]
 _DEEPEST = 24
 # A concatenation of more parts is always stored.
 _MOST_CHOSEN_PARTS = 3
