@@ -1,9 +1,11 @@
-"""Recurrent layers, volumes and sines, which audio and video models spend their time in."""
+"""Recurrent layers, volumes, sampling and sines: where audio and video models spend their time."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -65,7 +67,7 @@ def test_volumes_run_on_the_kernels_for_planes(tmp_path, any_option):
         nn.Conv3d(16, 24, 3, (2, 1, 1), 1, (2, 1, 1)),
         nn.Conv3d(16, 8, (1, 3, 3), 1, (0, 1, 1)),
         nn.Conv3d(16, 8, (3, 1, 1), 1, (1, 0, 0)),
-        nn.Conv3d(16, 16, (1, 3, 3), 2, 1, groups=16),
+        nn.Conv3d(16, 16, 3, 2, 1, groups=16),
         nn.MaxPool3d(3, 2, 1, ceil_mode=True),
         nn.MaxPool3d((1, 2, 2)),
     ]
@@ -75,7 +77,7 @@ def test_volumes_run_on_the_kernels_for_planes(tmp_path, any_option):
     )
     built = Built(torch.export.export(module, inputs), tmp_path)
     kinds = [name.split()[0] for name in built.kernels]
-    assert [kinds.count(kind) for kind in ("winograd", "depthwise", "pool")] == [3, 1, 3]
+    assert [kinds.count(kind) for kind in ("winograd", "depthwise", "pool")] == [3, 3, 3]
     assert_as_exact_as_eager(built.from_c(*inputs), module, inputs)
 
 
@@ -90,3 +92,52 @@ def test_sines_are_exact_to_two_roundings_at_any_angle(isa, tmp_path):
     for got, right in ((sine, x.double().sin()), (cosine, x.double().cos())):
         torch.testing.assert_close(got.double(), right, rtol=2.4e-7, atol=0, equal_nan=True)
         assert got[3:].abs().max() <= 1
+
+
+def test_points_are_sampled_inside_and_outside_an_image(tmp_path):
+    def sampler(**settings):
+        return Net(lambda s, x, grid: F.grid_sample(x, grid, **settings))
+
+    grid = 3 * torch.rand(2, 5, 11, 2) - 1.5
+    grid[0, 0, :4] = torch.tensor([[-1, 1], [1, -1], [1e30, 0], [0, -1e6]])
+    layers = [
+        (
+            sampler(padding_mode=padding, align_corners=corners),
+            torch.randn(2, channels, 7, 9),
+            grid.clone(),
+        )
+        for padding, corners, channels in product(("zeros", "border"), (False, True), (1, 19))
+    ]
+    module, inputs = side_by_side(layers)
+    built = Built(torch.export.export(module, inputs), tmp_path)
+    assert len(built.kernels) <= 3 * len(layers)
+    assert_as_exact_as_eager(built.from_c(*inputs), module, inputs)
+
+
+def test_unpooling_writes_each_entry_once_instead_of_searching(tmp_path):
+    module = Net(lambda s, x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2))
+    x = torch.randn(2, 5, 6, 8)
+    built = Built(torch.export.export(module, (x,)), tmp_path)
+    assert "scatter" in built.kernels and torch.equal(built.from_c(x)[0], module(x))
+
+
+def test_products_of_two_inputs(tmp_path):
+    layers = [
+        (Net(lambda s, x, y: x @ y.mT), torch.randn(3, 1, 2, 37), torch.randn(4, 21, 37)),
+        (Net(lambda s, *given: F.linear(*given)), *map(torch.randn, [(1, 40), (9, 40), (9,)])),
+        (Net(lambda s, x, y: x @ y), torch.randn(2, 65, 70), torch.randn(2, 70, 128)),
+    ]
+    module, inputs = side_by_side(layers)
+    built = Built(torch.export.export(module, inputs), tmp_path)
+    assert "transpose" not in built.kernels
+    assert_as_exact_as_eager(built.from_c(*inputs), module, inputs)
+
+
+def test_a_lookup_under_padding_does_not_stand_for_the_same_one_outside_it(tmp_path):
+    def forward(s, table, ids):
+        first, second = (x.index_select(0, ids) for x in table.chunk(2, 1))
+        return F.pad(first[:3], (0, 0, 0, 2)) + second
+
+    module, inputs = Net(forward), (torch.randn(9, 32), torch.tensor([5, 3, 8, 2, 7]))
+    built = Built(torch.export.export(module, inputs), tmp_path)
+    assert torch.equal(built.from_c(*inputs)[0], module(*inputs))

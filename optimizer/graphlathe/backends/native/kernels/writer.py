@@ -259,7 +259,11 @@ class Writer(Builder):
             allowed, wide = list(before), condition.type.lanes > 1
             allowed[wide] = condition & earlier if (earlier := allowed[wide]) else condition
             self._allowed = allowed[0], allowed[1]
+            # An index that is read under this condition holds nowhere else.
+            known = self.known
+            self.known = known.new_child() if side.looks_up() else known
             sides.append(self.evaluate(side))
+            self.known = known
         self._allowed = before
         reads_zero = inside.type.lanes == 1 and _is_zero_unless_read(inner)
         return (

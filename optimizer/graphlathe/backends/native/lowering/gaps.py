@@ -9,6 +9,7 @@ import math
 from torch.fx import Node
 
 from graphlathe.backends.native.code.values import F32
+from graphlathe.backends.native.tensors.indices import Index
 from graphlathe.backends.native.tensors.tensor import Tensor
 from graphlathe.ir.families import Family
 from graphlathe.ir.nodes import aten, family, is_tensor, operand, shape, viewed
@@ -18,10 +19,13 @@ _LINE, _CROWDED = 16, 128
 _MOST_VIEWS = 6
 
 
+def gap_after(row: Index) -> int:
+    return _LINE * (isinstance(row, int) and row % _CROWDED == 0)
+
+
 def gap_for(node: Node, tensor: Tensor, fastest: int) -> int:
-    row = tensor.shape[fastest]
-    crowded = tensor.type == F32 and isinstance(row, int) and row % _CROWDED == 0
-    return _LINE * (crowded and _is_read_across_rows(node, _MOST_VIEWS))
+    gap = gap_after(tensor.shape[fastest]) * (tensor.type == F32)
+    return gap and gap * _is_read_across_rows(node, _MOST_VIEWS)
 
 
 def _is_read_across_rows(node: Node, views: int) -> bool:

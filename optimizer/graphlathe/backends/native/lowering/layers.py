@@ -14,9 +14,10 @@ from graphlathe.backends.native.kernels.product import Product, product
 from graphlathe.backends.native.kernels.step import Sink, Step
 from graphlathe.backends.native.lowering import choices
 from graphlathe.backends.native.lowering.codes import CODES
+from graphlathe.backends.native.lowering.gaps import gap_after
 from graphlathe.backends.native.lowering.integers import can_multiply, integer_layer
 from graphlathe.backends.native.lowering.pointwise import mapped
-from graphlathe.backends.native.lowering.reductions import reduced
+from graphlathe.backends.native.lowering.reductions import combined, reduced
 from graphlathe.backends.native.lowering.state import Pending, State, lowers
 from graphlathe.backends.native.tensors.expressions import SUM
 from graphlathe.backends.native.tensors.indices import Index, tuned, unflattened
@@ -24,6 +25,8 @@ from graphlathe.backends.native.tensors.tensor import Indices, Tensor
 from graphlathe.ir.delicacy import magnifier_of
 from graphlathe.ir.graph import Decline
 from graphlathe.ir.nodes import dtype, operand
+
+_FEW_ROWS, _MANY_ROWS, _DEEP = 2, 64, 32
 
 
 def choose(state: State, node: Node, shape: choices.Shape, *more: object) -> tuple[str, Any]:
@@ -43,7 +46,7 @@ def biased(state: State, pending: Pending, bias: Tensor | None) -> Pending:
 
 
 @lowers("linear")
-def _linear(state: State, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Pending:
+def _linear(state: State, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     if len(weight.shape) != 2:
         raise Decline("its weight is no matrix")
     if (
@@ -54,7 +57,10 @@ def _linear(state: State, node: Node, x: Tensor, weight: Tensor, bias: Tensor | 
         return integer_layer(state, node, x, codes, bias)
     held = state.value_of(weight)
     matrix = weight.permuted((1, 0)) if held is None else state.constant(held.t())
-    return biased(state, _matmul(state, node, x, matrix), bias)
+    sums = _matmul(state, node, x, matrix)
+    if isinstance(sums, Tensor):
+        return sums if bias is None else combined(operator.add, sums, state.stored(bias))
+    return biased(state, sums, bias)
 
 
 @lowers("matmul")
@@ -66,6 +72,14 @@ def _matmul(state: State, node: Node, x: Tensor, y: Tensor) -> Any:
         terms = mapped(state, x.shape, operator.mul, x.type, (state.stored(x), x.type), (y, x.type))
         return reduced(SUM, terms, [len(x.shape) - 1]).reshaped(shape)
     depth, columns = y.shape[-2:]
+    few = len(x.shape) > 1 and x.shape[-2] in range(_FEW_ROWS + 1) and x.type == F32
+    if few and held is None and y.is_stored and y.runs_along(-2) and tuned(depth) >= _DEEP:
+        # Turning `y` for the product kernel would take longer than these sums.
+        each = [*shape, depth]
+        left = state.stored(x, -1).view([*x.shape[:-1], 1, depth], lambda at: [*at[:-2], at[-1]])
+        right = y.view([*y.shape[:-2], 1, columns, depth], lambda at: [*at[:-3], at[-1], at[-2]])
+        terms = combined(operator.mul, left.broadcast(each), right)
+        return state.stored(reduced(SUM, terms, [len(shape)]).reshaped(shape))
     # One matrix for all of the batch makes that more rows.
     cut = 0 if all(size == 1 for size in y.shape[:-2]) else len(shape) - min(len(x.shape), 2)
     batch, rows = shape[:cut], shape[cut:-1]
@@ -99,6 +113,13 @@ def _matmul(state: State, node: Node, x: Tensor, y: Tensor) -> Any:
         spec = replace(spec, weights=lambda: held.reshape(-1, *held.shape[-2:]))  # type: ignore[union-attr]
     else:
         y = state.stored(y, -1)
+        if (
+            tuned(height) >= _MANY_ROWS
+            and tuned(depth) >= _MANY_ROWS
+            and y.strides[-2] == columns
+            and (gap := gap_after(columns))
+        ):
+            y = state.compute(y, state.allocate(y.shape, F32, range(len(y.shape)), gap))
         y = y.broadcast([*batch, depth, columns]) if batch else y.reshaped([depth, columns])
         spec = replace(spec, right=lambda g, k, n: y[[*unflattened(g, batch), *k, n]])
     return state.pending(

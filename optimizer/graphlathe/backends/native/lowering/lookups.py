@@ -10,15 +10,11 @@ from graphlathe.backends.native.kernels.scatter import scatter
 from graphlathe.backends.native.lowering.pointwise import scalar
 from graphlathe.backends.native.lowering.state import State, lowers
 from graphlathe.backends.native.tensors.expressions import (
-    MAXIMUM,
     Expression,
     apply,
     cast,
-    position,
-    reduction,
-    within,
 )
-from graphlathe.backends.native.tensors.indices import Counter, Index, Sum, given, larger, smaller
+from graphlathe.backends.native.tensors.indices import Index, Sum, given, larger, smaller
 from graphlathe.backends.native.tensors.tensor import Indices, Tensor
 from graphlathe.ir.graph import Decline
 
@@ -85,39 +81,17 @@ def _index(state: State, node: Node, x: Tensor, listed: Sequence[Tensor | None])
     return x.view(shape, source)
 
 
-def _matches(index: Value, place: Value, number: Value) -> Value:
-    return index.equals(place).choose(number + 1, 0)
-
-
 def overwritten(
     state: State, x: Tensor, axis: int, ids: Tensor, new: Tensor, from_the_end: bool
 ) -> Tensor:
-    """`x` with the entries `ids` of an axis from `new`, by a search for each one's last writer."""
-    which, size = Counter(ids.count), x.shape[axis]
-    ids = state.stored(ids).reshaped([ids.count])
+    """`x` with the entries `ids` of an axis from `new`: where it lies, or else in a copy."""
+    ids, new = state.stored(ids).reshaped([ids.count]), state.stored(new)
     if state.node in state.overwrites:
         own = state.overwrites[state.node]
-        state.add(scatter(state.stored(new), ids, own, axis, from_the_end))
-        return own.tensor
-    place = position(position_in(ids[[which.index]], size, from_the_end), I64)
-    writers = state.stored(
-        Tensor(
-            [size],
-            I64,
-            lambda at: reduction(
-                MAXIMUM,
-                apply(_matches, I64, place, position(at[0], I64), position(which.index, I64)),
-                [which],
-            ),
-        )
-    )
-    x, new = state.stored(x), state.stored(new)
-
-    def element(at: Indices) -> Expression:
-        writer = given(writers[[at[axis]]], ids.count + 1) - 1
-        return within(writer, ids.count, new[[*at[:axis], writer, *at[axis + 1 :]]], x[at])
-
-    return Tensor(x.shape, x.type, element)
+    else:
+        state.compute(x, own := state.allocate(x.shape, x.type, range(len(x.shape))))
+    state.add(scatter(new, ids, own, axis, from_the_end))
+    return own.tensor
 
 
 @lowers("index_copy")

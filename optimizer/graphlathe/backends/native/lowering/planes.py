@@ -1,5 +1,6 @@
 """Spells convolutions and pools over volumes as ones over planes, which have faster kernels."""
 
+from functools import partial, reduce
 from typing import Any
 
 from torch.fx import Node
@@ -56,25 +57,31 @@ def _convolution(graph: Graph, node: Node) -> Node | None:
     sizes = [_three(given[name]) for name in ("stride", "padding", "dilation")]
     (step, *stride), (margin, *padding), (spread, *_) = sizes
 
-    def settings(planar: Any, geometry: Any) -> tuple[Any, ...]:
-        held = graph.constant(planar, "weight")
-        return node.target, held, given["bias"], *geometry, False, [0, 0], given["groups"]
+    def settings(planar: Any, geometry: Any, biased: bool = True) -> tuple[Any, ...]:
+        held, bias = graph.constant(planar, "weight"), given["bias"] if biased else None
+        return node.target, held, bias, *geometry, False, [0, 0], given["groups"]
 
     if weight.shape[3:] == (1, 1):
         if stride != [1, 1] or any(padding) or weight.shape[2] == 1:
             return None
         return _along_frames(graph, x, *settings(weight[..., 0], ([n[0], n[1]] for n in sizes)))
     taps, frames = weight.shape[2], shape(node)[2]
-    if taps > 1 and (given["groups"] > 1 or stride != [1, 1] or shape(x)[1] < _LEAST_CHANNELS):
+    grouped, plane = given["groups"] > 1, [each[1:] for each in sizes]
+    if taps > 1 and not grouped and (stride != [1, 1] or shape(x)[1] < _LEAST_CHANNELS):
         return None
-    # The frames that a result reads become its channels.
     if margin:
         x = graph.call(aten.constant_pad_nd.default, x, [0, 0, 0, 0, margin, margin], 0)
     starts = range(0, taps * spread, spread)
     read = [graph.slice(x, 2, at, at + (frames - 1) * step + 1, step) for at in starts]
-    x = graph.call(aten.cat.default, read, 1) if taps > 1 else read[0]
-    planar = weight.transpose(1, 2).flatten(1, 2)
-    return _by_frame(graph, x, *settings(planar, (each[1:] for each in sizes)))
+    if grouped or taps == 1:
+        terms = (
+            _by_frame(graph, x, *settings(weight[:, :, at], plane, not at))
+            for at, x in enumerate(read)
+        )
+        return reduce(partial(graph.call, aten.add.Tensor), terms)
+    # The frames that a result reads become its channels.
+    x, planar = graph.call(aten.cat.default, read, 1), weight.transpose(1, 2).flatten(1, 2)
+    return _by_frame(graph, x, *settings(planar, plane))
 
 
 _SPELLINGS: dict[Any, Any] = {

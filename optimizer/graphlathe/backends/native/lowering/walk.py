@@ -24,6 +24,7 @@ from graphlathe.backends.native.lowering import (
     pointwise,
     recurrences,
     reductions,
+    sampling,
     views,
 )
 from graphlathe.backends.native.lowering.codes import rounded_by_rows
@@ -53,7 +54,16 @@ from graphlathe.ir.nodes import (
 from graphlathe.support.strides import axis_order, is_dense
 
 # They register their lowerings.
-__all__ = ["convolutions", "images", "layers", "lookups", "pointwise", "recurrences", "reductions"]
+__all__ = [
+    "convolutions",
+    "images",
+    "layers",
+    "lookups",
+    "pointwise",
+    "recurrences",
+    "reductions",
+    "sampling",
+]
 _DEEPEST = 24
 # A concatenation of more parts is always stored.
 _MOST_CHOSEN_PARTS = 3

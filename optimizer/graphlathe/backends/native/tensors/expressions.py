@@ -76,6 +76,11 @@ class Expression:
                 pending += new
                 seen.update(new)
 
+    def looks_up(self) -> bool:
+        """Whether an index in it is read from memory."""
+        indices = (part for each in self.walk() for part in each.parts if isinstance(part, Sum))
+        return any(any(_expressions_in(index)) for index in indices)
+
     def loads(self) -> list[tuple[Buffer, Index]]:
         return [(each.parts[0], each.parts[1]) for each in self.walk() if each.kind == "load"]
 
