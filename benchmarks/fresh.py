@@ -232,4 +232,59 @@ FIFTH: dict[str, Builder] = {
     ),
     "bloom": from_transformers("BloomModel", "BloomConfig", **_DECODER),
 }
-FRESH = {"unseen": UNSEEN, "second": SECOND, "third": THIRD, "fourth": FOURTH, "fifth": FIFTH}
+
+
+def _volume_segmenter() -> torch.nn.Module:
+    nn = torch.nn
+
+    def block(inputs: int, outputs: int, stride: int = 1) -> list[torch.nn.Module]:
+        return [nn.Conv3d(inputs, outputs, 3, stride, 1), nn.GroupNorm(8, outputs), nn.PReLU()]
+
+    down = [*block(1, 16), *block(16, 32, 2), *block(32, 32), *block(32, 64, 2), *block(64, 64)]
+    up = [nn.ConvTranspose3d(64, 32, 2, 2), *block(32, 32), nn.ConvTranspose3d(32, 16, 2, 2)]
+    return nn.Sequential(*down, *up, nn.Conv3d(16, 3, 1), nn.Softmax(1))
+
+
+def _segment_anything() -> zoo.Example:
+    import transformers
+
+    sizes = {"image_size": 256, "mlp_dim": 1024, "window_size": 8, "global_attn_indexes": [1, 3]}
+    config = transformers.SamVisionConfig(**NARROW, **sizes, initializer_range=0.02)
+    return FirstOutput(transformers.SamVisionModel(config)), image(256)
+
+
+SIXTH: dict[str, Builder] = {
+    "starnet_s2": from_timm("starnet_s2"),
+    "mobilevit_v2": from_timm("mobilevitv2_050", 256),
+    "gcvit_xxtiny": from_timm("gcvit_xxtiny"),
+    "selecsls42": from_timm("selecsls42b"),
+    "sam_encoder": _segment_anything,
+    "volume_segmenter": _part(_volume_segmenter, 1, 1, 32, 48, 48),
+    "parakeet": from_transformers(
+        "ParakeetEncoder",
+        "ParakeetEncoderConfig",
+        lambda: (torch.randn(1, 400, 80),),
+        **NARROW,
+        intermediate_size=1024,
+    ),
+    "rwkv": from_transformers(
+        "RwkvModel",
+        "RwkvConfig",
+        _tokens(16),
+        hidden_size=256,
+        num_hidden_layers=3,
+        use_cache=False,
+    ),
+    "mpnet": from_transformers("MPNetModel", "MPNetConfig", **NARROW, intermediate_size=1024),
+    "phi3": from_transformers(
+        "Phi3Model", "Phi3Config", **_DECODER, intermediate_size=1024, pad_token_id=0
+    ),
+}
+FRESH = {
+    "unseen": UNSEEN,
+    "second": SECOND,
+    "third": THIRD,
+    "fourth": FOURTH,
+    "fifth": FIFTH,
+    "sixth": SIXTH,
+}

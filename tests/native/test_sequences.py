@@ -141,3 +141,13 @@ def test_a_lookup_under_padding_does_not_stand_for_the_same_one_outside_it(tmp_p
     module, inputs = Net(forward), (torch.randn(9, 32), torch.tensor([5, 3, 8, 2, 7]))
     built = Built(torch.export.export(module, inputs), tmp_path)
     assert torch.equal(built.from_c(*inputs)[0], module(*inputs))
+
+
+def test_rows_are_summed_along_memory(tmp_path):
+    def forward(s, x):
+        return x.sum(-1), (x * x).mean((1, 2)).sqrt() + 1, x.argmax(-1), x.amax(-1).mT.contiguous()
+
+    module, x = Net(forward), torch.randn(5, 11, 77)
+    built = Built(torch.export.export(module, (x,)), tmp_path)
+    assert "reduce (); 55x1;" in (tmp_path / "plan.txt").read_text()
+    assert_as_exact_as_eager(built.from_c(x), module, [x])

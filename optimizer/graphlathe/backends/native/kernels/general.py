@@ -50,6 +50,21 @@ class _Nest:
             if not self._steps_evenly(merged) and 4 * tuned(self.loops[-1]) > lanes:
                 break
             self.loops = merged
+        if not ragged and self._sums_along_memory(2 * lanes):
+            self.loops = [*self.loops, 1]
+
+    def _sums_along_memory(self, least: int) -> bool:
+        """Whether lanes should run along what is reduced, and so make one result at a time."""
+        counters, element, _ = self._probe(self.loops)
+        sums = [
+            x.parts for x in element.walk() if x.kind == "reduce" and counters[-1] in x.counters
+        ]
+        return bool(sums) and all(
+            tuned(inner[-1].extent) >= least
+            and all(stride_of(offset, inner[-1]) in (0, 1) for _, offset in body.loads())
+            and any(stride_of(offset, counters[-1]) not in (0, 1) for _, offset in body.loads())
+            for _, body, inner in sums
+        )
 
     def at(self, indices: Indices, loops: Indices | None = None) -> tuple[Expression, Index]:
         """The element, and where it goes."""
