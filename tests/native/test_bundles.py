@@ -1,5 +1,6 @@
 """Native results as their users get them."""
 
+import json
 import os
 import subprocess
 import sys
@@ -160,3 +161,15 @@ def test_a_cache_whose_old_values_are_returned_is_not_overwritten(tmp_path):
     given = torch.ones(1, 2, 2, 12), torch.arange(2)
     run = Built(torch.export.export(Remembers(), given), tmp_path).load()
     assert [run(*given).sum() for _ in range(2)] == [0, 48]
+
+
+def test_a_floor_counts_neither_an_embedding_nor_a_transposed_convolutions_zeros():
+    def forward(s, ids):
+        return s.up(s.table(ids).permute(0, 3, 1, 2))
+
+    net = Net(forward, table=nn.Embedding(50000, 16), up=nn.ConvTranspose2d(16, 8, 2, 2))
+    program = torch.export.export(net, (torch.randint(99, (1, 6, 6)),))
+    result = graphlathe.optimize(program, format="native", tuning_seconds=0)
+    (function,) = json.loads((result.path / "model.json").read_text())["functions"]
+    assert sum(kernel["flops"] for kernel in function["kernels"]) == 2 * 36 * 16 * 8 * 4
+    assert sum(kernel["bytes"] for kernel in function["kernels"]) < 10000

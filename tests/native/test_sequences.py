@@ -151,3 +151,19 @@ def test_rows_are_summed_along_memory(tmp_path):
     built = Built(torch.export.export(module, (x,)), tmp_path)
     assert "reduce (); 55x1;" in (tmp_path / "plan.txt").read_text()
     assert_as_exact_as_eager(built.from_c(x), module, [x])
+
+
+def test_a_loop_of_small_steps_fills_its_result_in_place(tmp_path):
+    def forward(s, x):
+        result, state, early = torch.zeros_like(x), x[:, 0], None
+        for step in range(6):
+            state = (state * x[:, step]).tanh()
+            result = result.select_scatter(state, 1, step)
+            early = result if step == 2 else early
+        return result + 1, early * 2
+
+    module, x = Net(forward), torch.randn(2, 7, 19)
+    built = Built(torch.export.export(module, (x,)), tmp_path)
+    for threads in (1, 3):
+        assert_as_exact_as_eager(built.load(threads=threads)(x), module, [x])
+    assert_as_exact_as_eager(built.from_c(x), module, [x])

@@ -11,10 +11,12 @@ from graphlathe.backends.native.code.machine import object_code
 from graphlathe.backends.native.code.targets import InstructionSet
 from graphlathe.backends.native.contents import Function, Kernel, Port, exported
 from graphlathe.backends.native.dividing import Portion
+from graphlathe.backends.native.kernels.step import Step
 from graphlathe.backends.native.load import weights_memory
 from graphlathe.backends.native.lowering.walk import lower, order_of
 from graphlathe.backends.native.program.chains import chained
 from graphlathe.backends.native.program.linking import Linked, Module
+from graphlathe.backends.native.tensors.expressions import Buffer
 from graphlathe.backends.native.tensors.indices import tuned
 from graphlathe.bundles.traced import tensor_fields
 from graphlathe.ir.nodes import is_tensor, operand, value
@@ -75,12 +77,17 @@ def _describe(portion: Portion, linked: Linked) -> Function:
                 module=step.module,
                 flops=2 * tuned(step.products),
                 bytes=sum(
-                    tuned(x.count) * x.type.bytes for x in kernel.buffers if x.home == "weight"
+                    tuned(x.count) * x.type.bytes for x in kernel.buffers if _streams(step, x)
                 ),
             )
             for step, kernel in zip(linked.steps, linked.kernels, strict=True)
         ],
     )
+
+
+def _streams(step: Step, buffer: Buffer) -> bool:
+    """A layer reads all of its weights. Of another constant, such as an embedding, it may not."""
+    return step.products != 0 and buffer.home == "weight" and buffer.name != "constant"
 
 
 def _port(node: Node) -> Port:

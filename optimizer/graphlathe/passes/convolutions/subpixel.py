@@ -34,7 +34,9 @@ def subpixel(graph: Graph, node: Node, context: Context) -> Trial | None:
         raise Decline("the output padding reaches past the kernel")
     versions = {"low resolution": lambda: _low_resolution(graph, spread)}
     # It more than halves the multiplications, but a converter pays a transpose for it.
-    expected = "low resolution" if upsampled and not context.traits.converter else None
+    # Others' kernels for a transposed convolution skip the zeros by themselves, and ours do not.
+    pays = context.traits.own_kernels or (upsampled and not context.traits.converter)
+    expected = "low resolution" if pays else None
     return Trial([layer.x, node] if upsampled else [node], versions, expected, dense=True)
 
 

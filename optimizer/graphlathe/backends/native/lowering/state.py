@@ -92,6 +92,8 @@ class State:
         self.node: Node | None = None
         # The nodes that may write into their first operand, with its place.
         self.overwrites: dict[Node, Place] = {}
+        # Memory that only this node's result is in, so that its last reader may write into it.
+        self.filled: dict[Any, Place] = {}
         # The site of the node at hand. Copies that its option needs count towards its time.
         self.site: str | None = None
         self.codes: dict[Tensor, Codes] = {}

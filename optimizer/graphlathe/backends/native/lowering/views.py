@@ -22,7 +22,7 @@ from graphlathe.backends.native.tensors.expressions import (
 from graphlathe.backends.native.tensors.indices import Index, larger, smaller
 from graphlathe.backends.native.tensors.tensor import Indices, Tensor
 from graphlathe.ir.graph import Decline
-from graphlathe.ir.nodes import axes_of, dtype
+from graphlathe.ir.nodes import axes_of, dtype, operand
 
 
 @lowers("clone contiguous alias detach lift_fresh_copy")
@@ -185,14 +185,20 @@ def _select_scatter(
     state: State, node: Node, x: Tensor, new: Tensor, axis: int, index: Index
 ) -> Tensor:
     axis, index = axis % len(x.shape), _from_the_front(index, x.shape[axis])
-    x, new = state.stored(x), state.stored(new)
-    return Tensor(
-        x.shape,
-        x.type,
-        lambda at: within(
-            at[axis] - index, 1, cast(new[[*at[:axis], *at[axis + 1 :]]], x.type), x[at]
-        ),
+    new, (before, given) = state.stored(new), node.args[:2]
+    # A result that a loop fills entry by entry is copied once, not at each turn.
+    whole = (
+        state.filled.pop(before, None)
+        if before is not given and len(operand(node).users) == 1
+        else None
     )
+    if whole is None:
+        state.compute(x, whole := state.allocate(x.shape, x.type, range(len(x.shape))))
+    inside = smaller(larger(index, 0), x.shape[axis] - 1)
+    entry = [1 if at == axis else size for at, size in enumerate(x.shape)]
+    state.compute(new.cast(x.type).reshaped(entry), whole.part(axis, inside, entry))
+    state.filled[node] = whole
+    return whole.tensor
 
 
 @lowers("tril triu")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import groupby
 
 import torch
 
@@ -65,7 +66,10 @@ class Module:
         places = {slot.buffer: number for number, slot in enumerate(slots)}
         for number, (step, kernel) in enumerate(zip(steps, kernels, strict=True)):
             self._define(f"{entry}_task{number}", self._task(linked, step, kernel, places))
-        self._define(f"{entry}_walk", self._walk(linked, first))
+        stages = _stages(steps)
+        for numbers in (each for each in stages if len(each) > 1):
+            self._define(f"{entry}_tasks{numbers[0]}", self._in_turn(entry, numbers, first))
+        self._define(f"{entry}_walk", self._walk(linked, stages, first))
         self._define(entry, *self._entry(linked))
         return linked
 
@@ -115,16 +119,26 @@ class Module:
             return memory.offset(linked.slots[places[buffer]].offset, I8)
         return memory.offset(code.load(memory.offset(places[buffer], I64), I64), I8)
 
-    def _walk(self, linked: Linked, first: int) -> Builder:
+    def _in_turn(self, entry: str, numbers: Sequence[int], first: int) -> Builder:
+        code = self._function()
+        given = [code.parameter(I64) for _ in range(3)]
+        timed = code.get(Field.TIMES, POINTER).differs(0)
+        for number in numbers:
+            with code.when(timed):
+                code.call("mark", None, code.model, code.value(first + number, I64))
+            code.call(f"{entry}_task{number}", None, code.model, *given)
+        return code
+
+    def _walk(self, linked: Linked, stages: Sequence[Sequence[int]], first: int) -> Builder:
         code = self._function()
         thread, done = code.parameter(I64), code.value(0, I64)
         timed = code.get(Field.TIMES, POINTER).differs(0) & thread.equals(0)
         threads = code.get(Field.THREADS)
-        for number, step in enumerate(linked.steps):
-            with code.when(timed):
+        for number, *more in stages:
+            with code.when(False if more else timed):
                 code.call("mark", None, code.model, code.value(first + number, I64))
-            tasks = (code.index(step.work) // _TASK).at_most(threads).at_least(1)
-            task = Value(code, POINTER, f"@{linked.entry}_task{number}")
+            tasks = (code.index(linked.steps[number].work) // _TASK).at_most(threads).at_least(1)
+            task = Value(code, POINTER, f"@{linked.entry}_task{'s' * bool(more)}{number}")
             done = code.call(
                 "stage", I64, code.model, thread, code.value(number + 1, I64), tasks, done, task
             )
@@ -174,6 +188,16 @@ class Module:
             assert buffer.data is not None
             held = buffer.data()
             blob[offset : offset + held.nbytes].view(held.dtype).view(held.shape).copy_(held)
+
+
+def _stages(steps: Sequence[Step]) -> list[list[int]]:
+    """Neighbours that are too small to divide run in turn, since threads take time to meet."""
+
+    def stage_of(number: int) -> int | None:
+        work = steps[number].work
+        return None if isinstance(work, int) and work < 2 * _TASK else number
+
+    return [list(numbers) for _, numbers in groupby(range(len(steps)), stage_of)]
 
 
 def _is_static(slots: Sequence[arena.Slot]) -> bool:
