@@ -16,7 +16,7 @@ import psutil
 from graphlathe.support.wording import root_cause
 
 _WANTS_QUIET = "quiet"
-_LONGEST_QUIET = 60
+_LONGEST_QUIET = 300
 
 
 @dataclass
