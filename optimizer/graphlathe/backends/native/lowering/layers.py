@@ -119,7 +119,7 @@ def _matmul(state: State, node: Node, x: Tensor, y: Tensor) -> Any:
             and y.strides[-2] == columns
             and (gap := gap_after(columns))
         ):
-            y = state.compute(y, state.allocate(y.shape, F32, range(len(y.shape)), gap))
+            y = state.copied(y, gap).tensor
         y = y.broadcast([*batch, depth, columns]) if batch else y.reshaped([depth, columns])
         spec = replace(spec, right=lambda g, k, n: y[[*unflattened(g, batch), *k, n]])
     return state.pending(

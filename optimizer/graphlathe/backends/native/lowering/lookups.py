@@ -86,10 +86,7 @@ def overwritten(
 ) -> Tensor:
     """`x` with the entries `ids` of an axis from `new`: where it lies, or else in a copy."""
     ids, new = state.stored(ids).reshaped([ids.count]), state.stored(new)
-    if state.node in state.overwrites:
-        own = state.overwrites[state.node]
-    else:
-        state.compute(x, own := state.allocate(x.shape, x.type, range(len(x.shape))))
+    own = state.overwrites[state.node] if state.node in state.overwrites else state.copied(x)
     state.add(scatter(new, ids, own, axis, from_the_end))
     return own.tensor
 

@@ -93,7 +93,7 @@ class State:
         # The nodes that may write into their first operand, with its place.
         self.overwrites: dict[Node, Place] = {}
         # Memory that only this node's result is in, so that its last reader may write into it.
-        self.filled: dict[Any, Place] = {}
+        self.filled: dict[Node, Place] = {}
         # The site of the node at hand. Copies that its option needs count towards its time.
         self.site: str | None = None
         self.codes: dict[Tensor, Codes] = {}
@@ -210,6 +210,12 @@ class State:
         if tensor.count != 0:
             self.add(general(tensor, place, self.isa.lanes))
         return place.tensor
+
+    def copied(self, tensor: Tensor, gap: int = 0) -> Place:
+        """Into memory of its own, with its axes in order."""
+        place = self.allocate(tensor.shape, tensor.type, range(len(tensor.shape)), gap)
+        self.compute(tensor, place)
+        return place
 
     def add(self, step: Step) -> None:
         step.module = step.module or (module_path(self.node) if self.node else "")

@@ -185,15 +185,10 @@ def _select_scatter(
     state: State, node: Node, x: Tensor, new: Tensor, axis: int, index: Index
 ) -> Tensor:
     axis, index = axis % len(x.shape), _from_the_front(index, x.shape[axis])
-    new, (before, given) = state.stored(new), node.args[:2]
+    new, before = state.stored(new), operand(node)
     # A result that a loop fills entry by entry is copied once, not at each turn.
-    whole = (
-        state.filled.pop(before, None)
-        if before is not given and len(operand(node).users) == 1
-        else None
-    )
-    if whole is None:
-        state.compute(x, whole := state.allocate(x.shape, x.type, range(len(x.shape))))
+    alone = before is not operand(node, 1) and len(before.users) == 1
+    whole = state.filled.pop(before) if alone and before in state.filled else state.copied(x)
     inside = smaller(larger(index, 0), x.shape[axis] - 1)
     entry = [1 if at == axis else size for at, size in enumerate(x.shape)]
     state.compute(new.cast(x.type).reshaped(entry), whole.part(axis, inside, entry))
